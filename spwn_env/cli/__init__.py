@@ -1,0 +1,86 @@
+"""The command line. Each command is a lazily imported module with `add_arguments` and `run`."""
+
+import argparse
+import errno
+import subprocess
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from spwn_env import __version__, output
+from spwn_env.errors import SpwnEnvError
+
+COMMANDS = {
+    "init": "install or remove a host's hooks",
+    "up": "make the environment match its config, and report the way in",
+    "down": "remove an environment",
+    "exec": "run a command inside",
+    "shell": "open a shell inside",
+    "run": "run a driver or an agent here, with its shell commands routed inside",
+    "ls": "list the sessions",
+    "config": "show the resolved config, and where each value came from",
+    "approve": "consent to what this repo's config asks of your machine",
+    "logs": "show the last build and setup output",
+    "doctor": "diagnose this set-up, with remedies",
+    "gc": "remove our own leftovers",
+    "completions": "print a shell completion script",
+}
+# Called by stored launchers and installed hooks, so their arguments can never change.
+INTERNAL_COMMANDS = ("revive", "login", "hook", "remote")
+
+_VERBOSE = "show each outside command with its time"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    chosen = next((word for word in words if not word.startswith("-")), None)
+    # Building the other commands' parsers would cost every `up` a few milliseconds.
+    known = chosen in COMMANDS or chosen in INTERNAL_COMMANDS
+    parser = build_parser([chosen] if chosen and known else list(COMMANDS))
+    args = parser.parse_args(words)
+    output.verbose |= getattr(args, "verbose", False)
+    try:
+        code: int = args.run(args)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        return 141
+    except (SpwnEnvError, OSError, subprocess.TimeoutExpired) as error:
+        failure = explain(error)
+        output.say(str(failure))
+        return failure.exit_code
+    return code
+
+
+def build_parser(names: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="spwn-env", description="Give each coding-agent session its own environment."
+    )
+    parser.add_argument("--version", action="version", version=f"spwn-env {__version__}")
+    parser.add_argument("-v", "--verbose", action="store_true", help=_VERBOSE)
+    commands = parser.add_subparsers(metavar="COMMAND", required=True, prog="spwn-env")
+    for name in names:
+        module = import_module(f"{__name__}.{name}")
+        command = commands.add_parser(name, help=COMMANDS.get(name), description=module.__doc__)
+        command.add_argument(
+            "-v", "--verbose", action="store_true", default=argparse.SUPPRESS, help=_VERBOSE
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def explain(error: SpwnEnvError | OSError | subprocess.TimeoutExpired) -> SpwnEnvError:
+    if isinstance(error, SpwnEnvError):
+        return error
+    if isinstance(error, subprocess.TimeoutExpired):
+        return SpwnEnvError(
+            f"{error.cmd[0]} did not finish within {error.timeout:.0f} s.",
+            "Try again with --verbose to see the command.",
+        )
+    where = f" ({error.filename})" if error.filename else ""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return SpwnEnvError(
+            f"The disk is full{where}.", "Free some space (`spwn-env gc` may help) and try again."
+        )
+    return SpwnEnvError(f"{error.strerror or error}{where}.", "Fix that, then try again.")

@@ -1,0 +1,48 @@
+"""What we tell the user. All of it goes to stderr, where a host may also look for commands."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+
+verbose = bool(os.environ.get("SPWN_ENV_VERBOSE"))
+
+_secrets: set[str] = set()
+# Shorter values, such as "1" or "true", would blank out ordinary text.
+_SHORTEST_SECRET = 6
+_CONTROL = r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]"
+
+
+def hide(values: Iterable[str]) -> None:
+    """Keep these values out of everything that is printed or logged from now on."""
+    lines = (line.strip() for value in values for line in value.splitlines())
+    _secrets.update(line for line in lines if len(line) >= _SHORTEST_SECRET)
+
+
+def harmless(text: str | bytes) -> str:
+    """`text` as valid UTF-8, with no secret, control code or line that spwn would obey."""
+    raw = text if isinstance(text, bytes) else text.encode(errors="replace")
+    clean = re.sub(_CONTROL, "", raw.decode(errors="replace"))
+    for secret in sorted(_secrets, key=len, reverse=True):
+        clean = clean.replace(secret, "[hidden]")
+    return clean.replace("::spwn:", ": :spwn:")
+
+
+def write(text: str | bytes) -> None:
+    # A reader that has gone away must not stop a half-made environment from being finished.
+    with suppress(OSError):
+        print(harmless(text), file=sys.stderr, flush=True)
+
+
+def say(message: str) -> None:
+    write(f"spwn-env: {message}")
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
+def trace(what: str, seconds: float) -> None:
+    if verbose:
+        say(f"[{seconds * 1000:.0f} ms] {what}")

@@ -1,0 +1,82 @@
+"""Where an environment runs. The lifecycle knows the order of things; a provider does each one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from importlib import import_module
+from typing import NamedTuple
+
+from spwn_env.spec import Spec
+from spwn_env.state import Session, Status
+
+# Each module has `provider(session) -> Provider`.
+MODULES = {
+    "docker": "docker.provider",
+    "docker-sync": "docker_sync",
+    "local": "local",
+    "ssh": "ssh",
+    "kubernetes": "kubernetes",
+}
+
+
+class Observation(NamedTuple):
+    status: Status
+    why: str = ""  # completes "the environment …", such as "was killed for lack of memory"
+
+
+class Plan(NamedTuple):
+    spec: Spec  # with what the image adds; its `asks` are approved before anything is created
+    made_from: Mapping[str, str]  # such as {"image": id}; a changed value makes a new environment
+
+
+class Provider(ABC):
+    """Works on `session.record`, under the session's lock but for `inspect`.
+
+    Any method may be killed half-way and called again. One that cannot reach the engine or the
+    machine raises Unreachable within ten seconds.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+
+    @abstractmethod
+    def pin(self) -> None:
+        """Write where the environment is to live into `record.place`, unless it is there."""
+
+    @abstractmethod
+    def plan(self, spec: Spec) -> Plan:
+        """Refuse, or warn of, what cannot be honoured here, and get the image. A revival does
+        not call this. The environment of the last plan may still be running."""
+
+    @abstractmethod
+    def inspect(self) -> Observation:
+        """Anything that `start` would mend, a lost service too, counts as `stopped`."""
+
+    @abstractmethod
+    def create(self) -> None:
+        """Make and start the environment of `record.spec`; set `record.shell` and `.ports`."""
+
+    @abstractmethod
+    def start(self) -> None:
+        """Bring back a `stopped` environment."""
+
+    @abstractmethod
+    def destroy(self, *, keep_data: bool) -> None:
+        """Remove whatever exists. Before a rebuild, services' data and synced files are kept."""
+
+    @abstractmethod
+    def launcher(self) -> str:
+        """The text of the script that enters the environment; see launcher.py."""
+
+    def refresh(self) -> None:  # noqa: B027
+        """Mend what can go wrong while the environment runs. Called on a healthy one: be quick."""
+
+
+def kind_of(spec: Spec) -> str:
+    synced = spec.workspace == "sync" or spec.ssh is not None
+    return "docker-sync" if spec.provider == "docker" and synced else spec.provider
+
+
+def provider_for(session: Session, spec: Spec | None = None) -> Provider:
+    module = import_module(f"{__name__}.{MODULES[kind_of(spec or session.spec)]}")
+    provider: Provider = module.provider(session)
+    return provider

@@ -1,0 +1,112 @@
+"""What an environment should be. A Spec is stored in the record, so it holds no secret value,
+and its fields are a stored format: add them with a default, and never rename one."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Command = tuple[str, ...]
+Phase = Literal[
+    "initialize",  # on the host, before every create and start
+    "on_create",  # these three run once per environment, in this order
+    "update_content",
+    "post_create",
+    "post_start",  # after every start
+    "post_attach",  # after every start, in the background: it is often a server
+]
+
+
+class Frozen(Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class Mount(Frozen, frozen=True):
+    source: str
+    target: str
+    read_only: bool = False
+    kind: Literal["bind", "volume", "tmpfs"] = "bind"
+
+
+class Build(Frozen, frozen=True):
+    dockerfile: str
+    context: str
+    args: dict[str, str] = {}
+    target: str | None = None
+    options: tuple[str, ...] = ()
+
+
+class Step(Frozen, frozen=True):
+    """One setup or lifecycle step. Its commands run in parallel, and all must pass."""
+
+    phase: Phase
+    name: str
+    commands: tuple[Command, ...]
+    cwd: str | None = None  # None: the worktree
+
+
+class Cache(Frozen, frozen=True):
+    """What the `on_create` and `update_content` steps read and fill, relative to the worktree."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...] = ()
+
+
+class Limits(Frozen, frozen=True):
+    memory: int | None = None  # bytes
+    cpus: float | None = None
+    pids: int | None = None
+
+
+class Services(Frozen, frozen=True):
+    files: tuple[str, ...]
+    main: str | None = None  # the service that the session itself stands in for
+    only: tuple[str, ...] = ()  # empty: all
+
+
+class Ssh(Frozen, frozen=True):
+    host: str
+    config: str | None = None
+
+
+class Kubernetes(Frozen, frozen=True):
+    context: str | None = None
+    namespace: str | None = None
+    node_selector: dict[str, str] = {}
+    tolerations: tuple[dict[str, str | int], ...] = ()
+    pull_secret: str | None = None
+    gpus: int = 0
+
+
+class Spec(Frozen, frozen=True):
+    """Host paths are absolute. With neither `image`, `build` nor a main service, the image is
+    the default one. A mount's target may start with `~/`, the home folder inside."""
+
+    provider: str = "docker"
+    image: str | None = None
+    build: Build | None = None
+    devcontainer: str | None = None
+    user: str | None = None
+    shell: str | None = None
+    agent_bin: str | None = None
+    ports: tuple[int, ...] = ()
+    mounts: tuple[Mount, ...] = ()
+    copy: tuple[str, ...] = ()
+    workspace: Literal["bind", "sync"] = "bind"
+    idle_timeout: float = 1800  # seconds
+    env: dict[str, str] = {}
+    pass_env: tuple[str, ...] = ()
+    # Values that still hold ${localEnv:…} or ${containerEnv:…}; see variables.py.
+    late_env: dict[str, str] = {}
+    limits: Limits = Limits()
+    steps: tuple[Step, ...] = ()
+    cache: Cache | None = None
+    services: Services | None = None
+    allow: tuple[str, ...] | None = None  # None: the network is open
+    sandbox: bool = False
+    ssh: Ssh | None = None
+    kubernetes: Kubernetes = Kubernetes()
+    run_args: tuple[str, ...] = ()  # further arguments of `docker run`
+    workspace_folder: str | None = None  # a second path inside that shows the worktree
+    entrypoints: tuple[str, ...] = ()  # shell lines run as root when the container starts
+    override_command: bool = True  # False: the image's own command runs too
+    asks: tuple[str, ...] = ()  # what the repo's config asks of the host, a line each

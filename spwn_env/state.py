@@ -1,0 +1,141 @@
+"""A session's folder in the state directory, and the record in it."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from spwn_env import files
+from spwn_env.errors import SpwnEnvError, UsageError
+from spwn_env.repo import Repo
+from spwn_env.spec import Spec
+
+RECORD_VERSION = 1
+LAUNCHER_NAME = "enter"
+
+Status = Literal["running", "stopped", "missing", "unreachable"]
+
+
+class Request(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What `up` was asked for: enough to try again when it failed before it had a Spec."""
+
+    folder: str
+    project: str | None = None
+    provider: str | None = None
+    image: str | None = None
+
+
+class Record(msgspec.Struct, kw_only=True):
+    """A stored format. It holds no secret value, and is saved before anything is created."""
+
+    version: int = RECORD_VERSION
+    id: str
+    request: Request
+    created: float
+    repo: Repo | None = None
+    spec: Spec | None = None  # the approved config, which a revival uses
+    made_from: dict[str, str] = {}  # what the environment was made from; empty until it exists
+    done: list[str] = []  # the steps that have succeeded in this environment
+    shell: str = "/bin/sh"
+    ports: dict[str, str] = {}  # a port inside -> its URL on the host
+    place: dict[str, Any] = {}  # the provider's own: the pinned endpoint, tools' paths
+
+
+class Session:
+    """The files of one session. `record` is there after `load` found one, or once it is set."""
+
+    record: Record
+
+    def __init__(self, folder: Path, id: str | None = None) -> None:
+        self.folder = folder
+        self.id = id or _decode(folder.name)
+        self.launcher = folder / LAUNCHER_NAME
+        self.record_path = folder / "record.json"
+        self.log = folder / "log"  # build and setup output, for `spwn-env logs`
+        self.run_dir = folder / "run"  # one file per running command; the session can write here
+
+    @classmethod
+    def named(cls, id: str) -> "Session":
+        if not id or "\0" in id or re.search("[\ud800-\udfff]", id):
+            raise UsageError(f"{id!r} cannot be a session id.", "Use some plain text.")
+        return cls(sessions_dir() / _encode(id), id)
+
+    @property
+    def name(self) -> str:
+        """A DNS label for engine objects, which no other user's or session's can equal."""
+        readable = re.sub("[^a-z0-9]+", "-", self.id.lower())[:36].strip("-") or "session"
+        return f"spwn-env-{readable}-{files.digest(self.owner, self.folder.name)[:8]}"
+
+    @property
+    def owner(self) -> str:
+        return owner_of(self.folder.parent.parent)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """What every engine object of this session carries."""
+        return {
+            "spwn-env.session": self.id,
+            "spwn-env.owner": self.owner,
+            "spwn-env.name": self.name,
+        }
+
+    @property
+    def spec(self) -> Spec:
+        assert self.record.spec
+        return self.record.spec
+
+    @property
+    def repo(self) -> Repo:
+        assert self.record.repo
+        return self.record.repo
+
+    def load(self) -> bool:
+        """Read the record. False when it is missing or damaged."""
+        try:
+            raw = msgspec.json.decode(self.record_path.read_bytes())
+            version = raw["version"]
+            if version > RECORD_VERSION:
+                raise SpwnEnvError(
+                    f"{self.record_path} was written by a newer spwn-env (format {version}).",
+                    "Upgrade spwn-env. The session is untouched.",
+                )
+            self.record = msgspec.convert(raw, Record)
+        except (FileNotFoundError, msgspec.MsgspecError, KeyError, TypeError, ValueError):
+            return False
+        self.id = self.record.id
+        return True
+
+    def save(self) -> None:
+        files.write_atomically(self.record_path, msgspec.json.encode(self.record))
+
+
+def sessions_dir() -> Path:
+    return files.state_dir() / "sessions"
+
+
+def all_sessions() -> list[Session]:
+    """Every session of this user, not yet loaded."""
+    folders = sorted(sessions_dir().iterdir()) if sessions_dir().is_dir() else []
+    return [Session(folder) for folder in folders if folder.is_dir()]
+
+
+def owner_of(state: Path) -> str:
+    """Tells our objects from those of another user, or state folder, on a shared engine."""
+    return files.digest(str(os.getuid()), str(state))[:16]
+
+
+def worktree_id(worktree: str) -> str:
+    """The id of the session that belongs to a worktree, when no host names one."""
+    return f"{os.path.basename(worktree)[:24]}-{files.digest(worktree)[:8]}"
+
+
+def _encode(id: str) -> str:
+    name = re.sub(rb"^\.|[^\w.-]", lambda match: b"%%%02X" % match[0][0], id.encode()).decode()
+    return name if len(name) <= 200 else f"{name[:100]}-{files.digest(id)}"
+
+
+def _decode(name: str) -> str:
+    raw = re.sub(rb"%([0-9A-F]{2})", lambda match: bytes([int(match[1], 16)]), os.fsencode(name))
+    return raw.decode(errors="replace")
