@@ -25,6 +25,7 @@ class Mount(Frozen, frozen=True):
     target: str
     read_only: bool = False
     kind: Literal["bind", "volume", "tmpfs"] = "bind"
+    private: bool = False  # a volume of this session alone, which `down` removes
 
 
 class Build(Frozen, frozen=True):

@@ -1,0 +1,130 @@
+"""Every source of config, resolved into one Spec."""
+
+import os
+
+from msgspec.structs import replace
+
+from spwn_env.config import asks, layers
+from spwn_env.config.env_toml import IMAGE_SOURCES
+from spwn_env.config.layers import RepoLayer, Settings
+from spwn_env.errors import UsageError
+from spwn_env.repo import Repo
+from spwn_env.spec import Build, Cache, Frozen, Kubernetes, Limits, Mount, Spec, Ssh, Step
+
+
+class Config(Frozen, frozen=True):
+    spec: Spec
+    origins: dict[str, str]  # a dotted key -> the flag, variable or file that set it
+    ignored: tuple[str, ...] = ()  # what the repo's files say that has no effect
+    warnings: tuple[str, ...] = ()
+
+
+def load(repo: Repo, *, provider: str | None = None, image: str | None = None) -> Config:
+    chosen = layers.chosen(repo, provider, image)
+    if dockerfile := layers.in_checkouts(repo, ".spwn/env/Dockerfile"):
+        chosen.append(RepoLayer(str(dockerfile), {"dockerfile": str(dockerfile)}, repo.worktree))
+    settings = Settings([*chosen, *layers.users_defaults()])
+    spec = _spec(repo, settings)
+    spec = replace(spec, asks=tuple(dict.fromkeys(asks.of_settings(repo, settings, spec))))
+    return Config(spec, settings.origins())
+
+
+def with_image_metadata(spec: Spec, repo: Repo, label: str) -> Spec:
+    return spec
+
+
+def _spec(repo: Repo, settings: Settings) -> Spec:
+    source = settings.layer_of(*IMAGE_SOURCES)
+    provider = settings.get("provider", "docker")
+    return Spec(
+        provider=provider,
+        image=source.settings.get("image") if source else None,
+        build=_build(repo, settings) if source and "dockerfile" in source.settings else None,
+        user=settings.get("user"),
+        shell=settings.get("shell"),
+        agent_bin=settings.get("agent_bin"),
+        ports=settings.get("ports", ()),
+        mounts=_mounts(settings),
+        copy=_copies(repo, settings),
+        workspace=settings.get("workspace", "bind"),
+        idle_timeout=settings.get("idle_timeout", Spec().idle_timeout),
+        env=settings.table("env"),
+        pass_env=settings.get("pass_env", ()),
+        limits=Limits(**settings.table("limits")),
+        steps=_setup(settings),
+        cache=_cache(settings),
+        allow=_allow(settings),
+        sandbox=settings.get("local.sandbox", False),
+        ssh=_ssh(settings, provider),
+        kubernetes=Kubernetes(
+            **{key: value for key, value in settings.table("kubernetes").items() if "." not in key},
+            node_selector=settings.table("kubernetes.node_selector"),
+        ),
+    )
+
+
+def _build(repo: Repo, settings: Settings) -> Build:
+    dockerfile = layers.located(repo, settings.path("dockerfile") or "")
+    return Build(dockerfile, settings.path("context") or os.path.dirname(dockerfile))
+
+
+def _mounts(settings: Settings) -> tuple[Mount, ...]:
+    if not (layer := settings.layer_of("mounts")):
+        return ()
+    mounts = {}
+    for written in layer.settings["mounts"]:
+        source = layers.absolute(written.source, layer.base)
+        in_home = written.source.startswith("~/")
+        target = written.target or (os.path.normpath(written.source) if in_home else source)
+        mounts[target] = Mount(os.path.realpath(source), target, written.read_only)
+    return tuple(mounts.values())
+
+
+def _copies(repo: Repo, settings: Settings) -> tuple[str, ...]:
+    entries: tuple[str, ...] = settings.get("copy", ())
+    for entry in entries:
+        real = os.path.realpath(os.path.join(repo.main, entry))
+        if not asks.within(real, repo.main) and settings.from_repo("copy"):
+            raise UsageError(
+                f"{settings.origins()['copy']}: `copy` names {entry}, a link out of the checkout.",
+                "Name it in your own .spwn/env.local.toml, or use `mounts`.",
+            )
+    return entries
+
+
+def _setup(settings: Settings) -> tuple[Step, ...]:
+    if not (line := settings.get("setup.run")):
+        return ()
+    cached = settings.get("setup.inputs")
+    return (
+        Step("update_content" if cached else "post_create", "setup", (("/bin/sh", "-c", line),)),
+    )
+
+
+def _cache(settings: Settings) -> Cache | None:
+    inputs, outputs = settings.get("setup.inputs"), settings.get("setup.outputs", ())
+    if outputs and not inputs:
+        raise UsageError(
+            f"{settings.origins()['setup.outputs']}: `setup.outputs` needs `setup.inputs`.",
+            'Name the files that decide the result, such as inputs = ["package-lock.json"].',
+        )
+    return Cache(inputs, outputs) if inputs else None
+
+
+def _allow(settings: Settings) -> tuple[str, ...] | None:
+    if (entries := settings.get("network.allow")) is None:
+        return None
+    from spwn_env.config import allow_list
+
+    return allow_list.expand(entries)
+
+
+def _ssh(settings: Settings, provider: str) -> Ssh | None:
+    if (host := settings.get("ssh.host")) and provider in ("ssh", "docker"):
+        return Ssh(host, settings.path("ssh.config"))
+    if provider == "ssh":
+        raise UsageError(
+            f'{settings.origins()["provider"]}: the provider is "ssh", but `ssh.host` is not set.',
+            'Add an [ssh] table with host = "…" to .spwn/env.local.toml.',
+        )
+    return None

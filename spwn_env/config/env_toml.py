@@ -1,0 +1,161 @@
+"""env.toml, env.local.toml and the user's config.toml, which share one format."""
+
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from spwn_env.config import reading, values
+from spwn_env.config.values import Invalid, distinct, many
+from spwn_env.errors import UsageError
+from spwn_env.spec import Mount
+
+PROVIDERS = ("docker", "local", "ssh", "kubernetes")
+IMAGE_SOURCES = ("image", "dockerfile", "devcontainer")
+# Tables whose keys are the user's own. Each entry is a setting, such as "env.NODE_ENV".
+OPEN_TABLES = ("env", "kubernetes.node_selector")
+
+_TOLERATION_KEYS = ("key", "operator", "value", "effect", "tolerationSeconds")
+
+
+def _mount(value: object) -> Mount:
+    """The source is still as written; the target is empty when it is the source's own path."""
+    parts = [part.strip() for part in values.word(value).split(":")]
+    mode = parts.pop() if len(parts) > 1 and parts[-1] in ("ro", "rw") else "rw"
+    source, target = parts[0], "".join(parts[1:])
+    if len(parts) > 2 or not source or (parts[1:] and not target.startswith(("/", "~/"))):
+        raise values.expected('"source[:/target][:ro]"', value)
+    return Mount(source, target and os.path.normpath(target), read_only=mode == "ro")
+
+
+def _allowed(value: object) -> str:
+    from spwn_env.config import allow_list
+
+    return allow_list.entry(value)
+
+
+def _output(value: object) -> str:
+    if (path := values.inner_path(value)) == "." or re.search(r"[*?]", path):
+        raise values.expected("a folder inside the worktree", value)
+    return path
+
+
+def _toleration(value: object) -> dict[str, str | int]:
+    entries = values.table(value)
+    if unknown := [key for key in entries if key not in _TOLERATION_KEYS]:
+        raise Invalid(f"takes {', '.join(_TOLERATION_KEYS)}, not {unknown[0]!r}")
+    return {
+        key: values.whole(each, 0) if key == "tolerationSeconds" else values.text(each).strip()
+        for key, each in entries.items()
+    }
+
+
+def _command(value: object) -> str:
+    if not isinstance(value, str):
+        raise Invalid('must be one shell command in quotes, such as "npm ci && npm run build"')
+    return values.text(value).strip()
+
+
+KEYS: dict[str, Callable[[object], Any]] = {
+    "provider": values.choice(*PROVIDERS),
+    "image": values.name,
+    "dockerfile": values.word,
+    "context": values.word,
+    "devcontainer": values.word,
+    "user": values.name,
+    "shell": values.word,
+    "agent_bin": values.word,
+    "ports": distinct(values.port),
+    "mounts": distinct(_mount),
+    "pass_env": distinct(values.variable),
+    "copy": distinct(values.inner_path),
+    "workspace": values.choice("bind", "sync"),
+    "idle_timeout": values.duration,
+    "limits.memory": values.size,
+    "limits.cpus": values.number,
+    "limits.pids": values.whole,
+    "setup.run": _command,
+    "setup.inputs": distinct(values.inner_path),
+    "setup.outputs": distinct(_output),
+    "services.compose": distinct(values.word),
+    "network.allow": distinct(_allowed),
+    "local.sandbox": values.flag,
+    "ssh.host": values.name,
+    "ssh.config": values.word,
+    "kubernetes.context": values.word,
+    "kubernetes.namespace": values.name,
+    "kubernetes.tolerations": many(_toleration),
+    "kubernetes.pull_secret": values.name,
+    "kubernetes.gpus": lambda value: values.whole(value, 0),
+}
+_TABLES = {key.partition(".")[0] for key in KEYS if "." in key}
+
+
+def read(path: Path) -> dict[str, Any]:
+    """The file's settings, by dotted key."""
+    text = reading.read_text(path)
+    settings: dict[str, Any] = {}
+    for key, value in _flatten(_parse(path, text)):
+        try:
+            if key in OPEN_TABLES:
+                for name, each in values.table(value).items():
+                    checked = values.variable(name) if key == "env" else name
+                    settings[f"{key}.{checked}"] = values.text(each)
+            elif key in KEYS:
+                settings[key] = KEYS[key](value)
+            elif key in _TABLES:
+                raise Invalid(f"must be a table: write [{key}] on a line, with its keys below")
+            else:
+                raise _unknown(path, text, key)
+        except Invalid as error:
+            line = reading.line_of(text, *key.split("."))
+            raise reading.malformed(path, line, f"`{key}` {error}.") from None
+    if len(sources := [key for key in IMAGE_SOURCES if key in settings]) > 1:
+        cause = f"`{sources[0]}` and `{sources[1]}` both choose the image."
+        raise reading.malformed(path, reading.line_of(text, sources[1]), cause, "Keep one of them.")
+    return settings
+
+
+def _parse(path: Path, text: str) -> dict[str, Any]:
+    # The parser's time and memory grow with the square of a dotted key's length.
+    if deep := re.search(rf"""(?m)^[ \t\[]*(?:[\w"' \t-]++\.){{{reading.DEEPEST}}}""", text):
+        raise reading.too_deep(path, reading.line_at(text, deep.start()))
+    try:
+        document = tomllib.loads(text)
+    except RecursionError:
+        raise reading.too_deep(path) from None
+    except ValueError as error:
+        cause, _, where = str(error).partition(" (at ")
+        found = re.match(r"line (\d+)", where)
+        line = int(found[1]) if found else reading.line_at(text, len(text.rstrip()))
+        remedy = 'Correct the TOML. Text goes in straight quotes, as in image = "node:22".'
+        raise reading.malformed(path, line, f"{cause}.", remedy) from None
+    reading.check_depth(path, document)
+    return document
+
+
+def _flatten(document: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    for key, value in values.table(document).items():
+        if key in _TABLES and isinstance(value, dict):
+            yield from ((f"{key}.{name}", each) for name, each in values.table(value).items())
+        else:
+            yield key, value
+
+
+def _unknown(path: Path, text: str, key: str) -> UsageError:
+    from difflib import SequenceMatcher
+
+    def likeness(known: str) -> float:
+        # A key is often right but under the wrong table.
+        leaves = (name.rpartition(".")[2] for name in (key.lower(), known))
+        whole = SequenceMatcher(None, key.lower()[:80], known).ratio()
+        return max(whole, SequenceMatcher(None, next(leaves)[:80], next(leaves)).ratio() - 0.05)
+
+    nearest = max([*KEYS, *OPEN_TABLES, *sorted(_TABLES)], key=likeness)
+    remedy = f"The nearest key is `{nearest}`."
+    if "." in key and "." not in nearest and nearest not in (*_TABLES, "env"):
+        remedy += " It goes above the first [table]."
+    line = reading.line_of(text, *key.split("."))
+    return reading.malformed(path, line, f"unknown key `{key[:80]}`.", remedy)

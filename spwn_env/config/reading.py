@@ -1,0 +1,79 @@
+"""Config files as editors really save them."""
+
+import codecs
+import os
+import re
+import stat
+from pathlib import Path
+
+from spwn_env.errors import UsageError
+
+LARGEST = 1_000_000
+DEEPEST = 64
+
+# UTF-32's marks start with UTF-16's, so they come first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def malformed(path: Path | str, line: int | None, cause: str, remedy: str = "") -> UsageError:
+    where = f"{path}, line {line}" if line else path
+    return UsageError(f"{where}: {cause}", remedy or "Correct the file, then try again.")
+
+
+def read_text(path: Path) -> str:
+    """The file's text, with no byte-order mark and with plain line ends."""
+    try:
+        # A FIFO in the file's place must not hang us.
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise malformed(path, None, "this is not a regular file.", "Put a file there.")
+            raw = file.read(LARGEST + 1)
+    except OSError as error:
+        raise malformed(path, None, f"{error.strerror}.", "Check its path and mode.") from None
+    if len(raw) > LARGEST:
+        raise malformed(path, None, "the file is over 1 MB.", "Check that it is the right file.")
+    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8")
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        cause = f"the text is not {encoding.upper()}."
+        raise malformed(path, line, cause, "Save the file as UTF-8.") from None
+    if "\0" in text:
+        line = line_at(text, text.index("\0"))
+        raise malformed(path, line, "there is a NUL character.", "Save the file as UTF-8.")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def line_at(text: str, offset: int) -> int:
+    return text.count("\n", 0, offset) + 1
+
+
+def line_of(text: str, *keys: str) -> int | None:
+    """Where a nested key is written, as far as a search can tell: parsers keep no positions."""
+    offset = None
+    for key in keys:
+        pattern = rf"""(?m)^(?![ \t]*(?:#|//)).*?(?<![\w-]){re.escape(key)}["' \t]*[=:.\]]"""
+        start = text.rfind("\n", 0, offset or 0) + 1
+        if match := re.compile(pattern).search(text, start):
+            offset = match.start()
+    return None if offset is None else line_at(text, offset)
+
+
+def too_deep(path: Path | str, line: int | None = None) -> UsageError:
+    return malformed(path, line, f"values are nested deeper than {DEEPEST}.")
+
+
+def check_depth(path: Path | str, document: object) -> None:
+    level = [document]
+    for _ in range(DEEPEST + 1):
+        nests = [each for each in level if isinstance(each, dict | list)]
+        if not nests:
+            return
+        level = [v for each in nests for v in (each.values() if isinstance(each, dict) else each)]
+    raise too_deep(path)

@@ -1,0 +1,44 @@
+"""devcontainer.json's `${…}` variables: one pass, no nesting, and an unknown one is left alone."""
+
+import re
+from collections.abc import Callable, Mapping
+
+_VARIABLE = r"\$\{(\w+)(?::([^:}]*)(?::([^}]*))?)?\}"
+_HOST = ("localEnv", "env")
+
+
+def expand(text: str, host: Mapping[str, str], container: Mapping[str, str]) -> str:
+    """Fill in `${localEnv:NAME:default}` and `${containerEnv:NAME:default}`."""
+
+    def lookup(match: re.Match[str]) -> str:
+        kind, name, default = match.groups()
+        if name and kind in (*_HOST, "containerEnv"):
+            return (host if kind in _HOST else container).get(name, default or "")
+        return match[0]
+
+    return re.sub(_VARIABLE, lookup, text)
+
+
+def expand_host(text: str, host: Mapping[str, str]) -> str:
+    """Fill in the host's variables alone."""
+    return _each(text, lambda match: expand(match[0], host, {}) if match[1] in _HOST else None)
+
+
+def expand_plain(text: str, values: Mapping[str, str]) -> str:
+    """Fill in variables that take no argument, such as `${localWorkspaceFolder}`."""
+    return _each(text, lambda match: values.get(match[1]) if match[2] is None else None)
+
+
+def host_names(text: str) -> list[str]:
+    """The host variables that `text` reads."""
+    names = (name for kind, name, _ in re.findall(_VARIABLE, text) if name and kind in _HOST)
+    return list(dict.fromkeys(names))
+
+
+def is_late(text: str) -> bool:
+    """Whether `text` needs the host's or the container's environment."""
+    return expand(text, {}, {}) != text
+
+
+def _each(text: str, lookup: Callable[[re.Match[str]], str | None]) -> str:
+    return re.sub(_VARIABLE, lambda m: m[0] if (found := lookup(m)) is None else found, text)
