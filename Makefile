@@ -1,0 +1,25 @@
+# Each target sets up what it needs. See docs/development.md.
+RUN := tests/lab/lab
+ARGS ?=
+SCRIPTS = $(shell git ls-files '*.sh') $(RUN) .ci/run
+
+.PHONY: test unit lint format demo bench
+
+test:
+	$(RUN) run pytest $(or $(ARGS),--numprocesses auto --dist loadfile)
+
+unit:
+	$(RUN) tool pytest tests/unit $(ARGS)
+
+lint:
+	$(RUN) tool ruff check
+	$(RUN) tool ruff format --check
+	$(RUN) tool mypy
+	$(RUN) tool shellcheck --external-sources $(SCRIPTS)
+
+format:
+	$(RUN) tool ruff check --fix-only
+	$(RUN) tool ruff format
+
+bench:
+	LAB_PARTS="all bench" $(RUN) run python -m bench $(ARGS)

@@ -1,0 +1,144 @@
+# shellcheck shell=bash
+# What a part can call. $PART is its folder, which is kept; $RUN lasts until the lab stops.
+
+UNAVAILABLE=77
+
+say() { printf 'lab: %s\n' "$*" >&2; }
+die() { say "$*" && exit 1; }
+has() { command -v "$1" >/dev/null; }
+is_root() { [ "$(id -u)" = 0 ]; }
+can_install() { is_root && has apt-get; }
+own_engine() { [ -n "${LAB_NETNS:-}" ]; }
+checksum() { cksum | cut -d' ' -f1; }
+
+# unavailable REASON: this machine cannot have the part. Tests that need it give the reason.
+unavailable() { echo "$*" && exit "$UNAVAILABLE"; }
+
+# publish NAME VALUE: a variable for the tests, and for the parts that need this one.
+publish() {
+  export "$1=$2"
+  printf 'export %s=%q\n' "$1" "$2" >>"$RUN/env"
+}
+
+# exclusively NAME COMMAND…: several checkouts may share one lab.
+exclusively() (
+  exec 9>"$LAB/locks/$1"
+  shift
+  if has flock; then flock 9; fi
+  "$@"
+)
+
+# wait_until COMMAND…: for at most a minute.
+wait_until() {
+  local deadline=$((SECONDS + 60))
+  until "$@" >/dev/null 2>&1; do
+    [ "$SECONDS" -lt "$deadline" ] || die "gave up waiting for: $*"
+    sleep 0.2
+  done
+}
+
+# in_network COMMAND…: where the engine's bridge and published ports are.
+in_network() {
+  if own_engine; then nsenter --net="$LAB_NETNS" "$@"; else "$@"; fi
+}
+
+# serve NAME COMMAND…: keep a server running in the lab's network, unless it is already.
+serve() {
+  local record=$RUN/$1.server log=$LAB/logs/$1.server.log
+  shift
+  if is_alive "$record"; then return; fi
+  if own_engine; then set -- nsenter --net="$LAB_NETNS" "$@"; fi
+  if has setsid; then set -- setsid "$@"; fi
+  nohup "$@" >"$log" 2>&1 </dev/null 9>&- &
+  identity $! >"$record"
+}
+
+# A process id is reused after a kill or a reboot; with its start time, it names one process.
+identity() {
+  if [ -d /proc/self ]; then
+    sed 's/(.*) //' "/proc/$1/stat" 2>/dev/null |
+      awk -v boot="$(cat /proc/sys/kernel/random/boot_id)" '$2 != "Z" { print $1, $21, boot }'
+  else
+    ps -o pid=,lstart= -p "$1"
+  fi
+}
+
+is_alive() {
+  local pid
+  [ -s "$1" ] && read -r pid _ <"$1" && [ "$(identity "$pid")" = "$(cat "$1")" ]
+}
+
+end_server() {
+  local pid deadline=$((SECONDS + 30))
+  if is_alive "$1"; then
+    read -r pid _ <"$1"
+    kill "$pid"
+    while is_alive "$1" && [ "$SECONDS" -lt "$deadline" ]; do sleep 0.2; done
+    if is_alive "$1"; then kill -KILL "$pid"; fi
+  fi
+  rm -f "$1"
+}
+
+# apt_install PACKAGE…: on this machine, those that it lacks.
+apt_install() {
+  can_install || return 0
+  local package missing=() installed
+  # shellcheck disable=SC2016 # dpkg's own syntax
+  installed=$(dpkg-query -Wf '${db:Status-Status} ${Package}\n' "$@" 2>/dev/null || true)
+  for package; do
+    grep -qxF "installed $package" <<<"$installed" || missing+=("$package")
+  done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  say "installing ${missing[*]}"
+  exclusively apt run_apt "${missing[@]}" >"$LAB/logs/apt.log" 2>&1 ||
+    die "apt-get failed: $(tail -n 5 "$LAB/logs/apt.log")"
+}
+
+run_apt() {
+  apt-get update -qq || true # one dead source need not stop the rest
+  DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+    -o DPkg::Lock::Timeout=300 -o Dpkg::Options::=--force-unsafe-io "$@"
+}
+
+# conda_install PACKAGE…: from conda-forge, into $PART/conda/bin.
+conda_install() {
+  has micromamba || unavailable "micromamba is not installed, so there is no $*"
+  rm -rf "$PART/conda"
+  exclusively conda micromamba create -qy -r "$LAB/mamba" -p "$PART/conda" \
+    --override-channels -c conda-forge "$@"
+}
+
+# index_packages PACKAGE…: let `apt-get install` find these in an image that is
+# FROM debian:bookworm-slim. Containers of the lab's own engine reach no mirror.
+index_packages() {
+  if own_engine; then exclusively index download_packages "$@"; fi
+}
+
+download_packages() {
+  local base=$LAB/parts/base
+  mkdir -p "$LAB/www/apt/partial"
+  cd "$LAB/www/apt" || return
+  apt-get -c "$base/apt.conf" install -qqy --download-only --no-install-recommends "$@"
+  apt-ftparchive --db "$base/index.db" packages . >Packages.new
+  mv Packages.new Packages
+}
+
+# build_image NAME [FOLDER] <DOCKERFILE: tags spwn-env-lab/NAME and publishes LAB_IMAGE_<NAME>.
+build_image() {
+  local tag=spwn-env-lab/$1 context=${2:-$RUN/empty}
+  mkdir -p "$context"
+  if own_engine; then local -x DOCKER_BUILDKIT=0; fi # buildx may still be on its way
+  docker build -t "$tag" -f - "$context"
+  publish "LAB_IMAGE_$(tr 'a-z-' 'A-Z_' <<<"$1")" "$tag"
+}
+
+# debian_image NAME FROM PACKAGE…
+debian_image() {
+  local name=$1 from=$2
+  shift 2
+  index_packages "$@"
+  build_image "$name" <<DOCKERFILE
+FROM $from
+RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $*
+DOCKERFILE
+}

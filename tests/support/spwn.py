@@ -1,0 +1,216 @@
+"""A stand-in for spwn (github.com/spwn-gg/spwn at f063a6b): its hooks, worktrees and panes."""
+
+import os
+import shlex
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tests.support.terminal import Terminal
+from tests.support.user import run, write
+
+MARKER = "::spwn:set::"
+PANEL_BYTES = 8192
+
+# spwn's own global hooks.
+_BUILT_IN = {
+    "session-created.d/10-worktree.sh": """#!/bin/sh
+[ ! -d "$SPWN_WORKTREE" ] || exit 0
+git worktree add --quiet -b "$SPWN_BRANCH" "$SPWN_WORKTREE" "$SPWN_BASE_BRANCH" || exit
+for built in node_modules target .venv dist; do
+  [ ! -d "$built" ] || [ -e "$SPWN_WORKTREE/$built" ] || cp -pR "$built" "$SPWN_WORKTREE/"
+done
+""",
+    "session-turn.d/10-commit.sh": """#!/bin/sh
+git add -A && { git diff --cached --quiet || git commit --quiet -m "Turn $SPWN_TURN_UUID"; }
+""",
+    "session-deleted.d/90-worktree.sh": """#!/bin/sh
+[ "$SPWN_WORKTREE" = "$SPWN_PROJECT_DIR" ] || git worktree remove --force "$SPWN_WORKTREE"
+""",
+}
+
+_PROGRAM = """#!/bin/sh
+[ "$1" = prompt ] && [ $# -gt 1 ] || exit 3
+shift
+{ printf '%s\\n' "$@"; printf '\\0'; } >>"${0%/*}/questions"
+cat "${0%/*}/answer" 2>/dev/null || exit 2
+"""
+
+
+@dataclass
+class Event:
+    """What came of running one event's hooks."""
+
+    output: str = ""
+    exit_codes: dict = field(default_factory=dict)
+    values: dict = field(default_factory=dict)
+
+    @property
+    def ok(self):
+        return not any(self.exit_codes.values())
+
+    @property
+    def panel(self):
+        """As much as the Hooks panel shows."""
+        return os.fsdecode(os.fsencode(self.output)[-PANEL_BYTES:])
+
+    def check(self):
+        assert self.ok, f"a hook failed: {self.exit_codes}\n{self.output}"
+        return self
+
+    def read(self, stream):
+        for raw in os.fsencode(stream).splitlines():
+            try:
+                line = raw.decode()
+            except UnicodeDecodeError:
+                return
+            self.output += line + "\n"
+            if line.lstrip().startswith(MARKER) and "=" in line:
+                key, _, value = line.lstrip().removeprefix(MARKER).partition("=")
+                self.values[key.strip()] = value.strip()
+
+
+class Spwn:
+    def __init__(self, user):
+        self.user = user
+        self.program = user.root / "spwn" / "spwn"
+        # Panes come from a daemon that has none of the hook's variables.
+        self.daemon_env = {
+            "HOME": str(user.home),
+            "PATH": "/usr/bin:/bin",
+            "DOCKER_HOST": user.no_engine,
+        }
+        write(user.home / ".spwn/hooks", _BUILT_IN)
+        write(self.program.parent, {"spwn": _PROGRAM})
+
+    def answer(self, label):
+        """What the person picks in every `spwn prompt` from now on. None: nobody is there."""
+        answer = self.program.with_name("answer")
+        answer.unlink(missing_ok=True)
+        if label is not None:
+            answer.write_text(f"{label}\n")
+
+    @property
+    def questions(self):
+        """The arguments of each `spwn prompt` so far, one to a line."""
+        asked = self.program.with_name("questions")
+        return asked.read_text().split("\0")[:-1] if asked.exists() else []
+
+    def create(self, project, id=None, *, check=True, env=None):
+        """Start a session. Unless check=False, its hooks must pass and report a prefix."""
+        session = Session(self, Path(project), id or str(uuid.uuid4()))
+        session.created = session.fire("session-created", env=env)
+        if check:
+            session.created.check()
+            assert session.values, f"the session would run on the host\n{session.created.output}"
+        return session
+
+
+class Session:
+    def __init__(self, spwn, project, id):
+        self.spwn, self.user, self.project, self.id = spwn, spwn.user, project, id
+        short = uuid.uuid4().hex[:8]
+        root = Path(self.user.git(project, "rev-parse", "--show-toplevel"))
+        self.worktree = root.parent / f".{root.name}-worktrees" / short
+        self.branch = f"spwn/{short}"
+        self.base_branch = self.user.git(project, "branch", "--show-current")
+        self.agent_session = str(uuid.uuid4())
+        self.values = {}  # exec, execHeadless, execBin, execShell, as stored
+        self.panes = []
+        self.user.closers.append(self.kill_panes)
+
+    @property
+    def container(self):
+        return self.user.container(self.id)
+
+    def fire(self, name, *, env=None):
+        """Run an event's hooks. For session-created, that is also the panel's Run button."""
+        event = Event()
+        scopes = ["global", "repo"]
+        for scope in reversed(scopes) if name == "session-deleted" else scopes:
+            in_project = scope == "global" and name in ("session-created", "session-deleted")
+            hooks = (self.user.home if scope == "global" else self.worktree) / ".spwn/hooks"
+            for script in [hooks / f"{name}.sh", *sorted((hooks / f"{name}.d").glob("*"))]:
+                executable = os.access(script, os.X_OK)
+                if not script.is_file() or not (executable or script.suffix == ".sh"):
+                    continue
+                # Like spwn, this returns only when both pipes have closed.
+                result = self.user.run(
+                    *([script] if executable else ["sh", script]),
+                    cwd=self.project if in_project else self.worktree,
+                    env={**self.hook_variables(name), **(env or {})},
+                    check=False,
+                )
+                event.exit_codes[f"{scope}:{script.name}"] = result.returncode
+                event.read(result.stdout)
+                event.read(result.stderr)
+        if name == "session-created" and event.values.get("exec"):
+            self.values = event.values
+        return event
+
+    def hook_variables(self, event):
+        gone = event == "session-deleted" and not self.worktree.exists()
+        return {
+            "SPWN_EVENT": event,
+            "SPWN_TERMINAL_ID": self.id,
+            "SPWN_PROJECT_DIR": self.project,
+            "SPWN_WORKTREE": self.project if gone else self.worktree,
+            "SPWN_BRANCH": self.branch,
+            "SPWN_BASE_BRANCH": self.base_branch,
+            "SPWN_SESSION_ID": None if event == "session-created" else self.agent_session,
+            "SPWN_TURN_UUID": uuid.uuid4() if event == "session-turn" else None,
+            "SPWN_BIN": self.spwn.program,
+            "SPWN_EXEC": self.values.get("exec"),
+        }
+
+    def argv(self, *command, key="execHeadless", env=None):
+        """As spwn builds it. With no prefix stored, the command runs on the host."""
+        prefix = shlex.split(self.values.get(key, ""))
+        assert not prefix or os.path.isabs(prefix[0]), f"{prefix[0]} is not an absolute path"
+        variables = {"TERM": "xterm-256color", **(env or {})}
+        return [*prefix, "env", *(f"{name}={value}" for name, value in variables.items()), *command]
+
+    def pane(self, *command, key="exec", env=None, **size):
+        """An interactive pane. With no command, a shell pane."""
+        command = command or [self.values.get("execShell", "/bin/sh")]
+        argv = self.argv(*command, key=key, env=env)
+        self.panes.append(Terminal(argv, env=self.spwn.daemon_env, cwd=self._folder(), **size))
+        return self.panes[-1]
+
+    def headless(self, *command, env=None):
+        """A scheduled run, which spwn also starts on a terminal."""
+        return self.pane(*command, key="execHeadless", env=env)
+
+    def agent(self, name="claude"):
+        return self.values.get("execBin", name)
+
+    def run(self, *command, key="execHeadless", env=None, **options):
+        """Through a prefix, on pipes. Fails on a non-zero exit unless check=False."""
+        argv = self.argv(*command, key=key, env=env)
+        return run(argv, env=self.spwn.daemon_env, cwd=self._folder(), **options)
+
+    def sh(self, script, *args, **options):
+        """The stripped output of a shell script run inside."""
+        return self.run("sh", "-c", script, "sh", *args, **options).stdout.strip()
+
+    def turn(self):
+        """The agent's turn has ended: spwn commits the worktree, on the host."""
+        return self.fire("session-turn").check()
+
+    def transcript(self):
+        """The file that spwn watches, if it is there."""
+        projects = self.user.home / ".claude/projects"
+        return next(projects.glob(f"**/{self.agent_session}.jsonl"), None)
+
+    def kill_panes(self):
+        for pane in self.panes:
+            pane.close()
+
+    def delete(self, *, check=True):
+        self.kill_panes()
+        event = self.fire("session-deleted")
+        return event.check() if check else event
+
+    def _folder(self):
+        # Not the worktree: changing to it is the prefix's job.
+        return self.user.home if self.values else self.worktree

@@ -1,0 +1,12 @@
+from tests.support.targets import Target
+
+
+class Local(Target):
+    def config(self):
+        return {"provider": "local"}
+
+    def exists(self, session):
+        return any(folder.name == session.id for folder in self.user.sessions())
+
+
+TARGET = Local
