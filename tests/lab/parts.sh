@@ -40,18 +40,17 @@ chosen_parts() {
   done
 }
 
-# One apt-get run for all parts is several times quicker than one for each.
+# One apt-get run for all is several times quicker. If it fails, each part tries for itself.
 install_packages() {
   local name
   # shellcheck disable=SC2046 # a list of names
-  apt_install git rsync python3-venv $(for name in $(usual_parts); do
+  (apt_install git rsync python3-venv $(for name in $(chosen_parts "$@"); do
     (load_part "$name" && echo "$packages")
-  done)
+  done)) || true
 }
 
 start_parts() {
   local name job jobs=() status=0
-  install_packages
   exclusively user make_test_user
   lab_is_running || stop_parts # forget what a kill or a reboot left
   for name in $(chosen_parts "$@"); do
@@ -95,9 +94,9 @@ ensure_part() {
 # Runs as a background job: in a condition, bash would switch `set -e` off for the whole part.
 set_up_part() {
   local name=$1 started=$RUN/started.$2 prepared=$PART/prepared.$2 need server stale=''
+  # shellcheck disable=SC2086 # a list of names
+  [ -z "$packages" ] || [ -e "$started" ] || apt_install $packages
   if [ ! -e "$prepared" ]; then
-    # shellcheck disable=SC2086 # a list of names
-    [ -z "$packages" ] || apt_install $packages
     prepare
     touch "$prepared"
   fi

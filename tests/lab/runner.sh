@@ -26,7 +26,7 @@ make_test_user() {
 }
 
 prepare_checkout() {
-  apt_install rsync python3-venv
+  apt_install git rsync python3-venv
   exclusively user make_test_user
   exclusively uv install_uv
   exclusively "$(basename "$WORK")" update_venv

@@ -13,4 +13,7 @@ PYTHON
   "$LAB/uv/bin/pip" wheel -q --wheel-dir "$LAB/www/wheels" -r "$PART/requirements.txt"
 }
 
-start() { publish LAB_WHEELS "$LAB/www/wheels"; }
+start() {
+  publish LAB_WHEELS "$LAB/www/wheels"
+  publish LAB_PIP "$LAB/uv/bin/pip"
+}

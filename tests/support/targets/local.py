@@ -2,6 +2,8 @@ from tests.support.targets import Target
 
 
 class Local(Target):
+    exceptions = {"test_the_prefix_heals_and_runs_its_command_once": "it has nothing to lose"}  # noqa: RUF012
+
     def config(self):
         return {"provider": "local"}
 
