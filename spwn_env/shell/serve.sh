@@ -1,0 +1,43 @@
+#!/bin/sh
+# The far end of transports/shell.py, which sets $mark and sends this text to `sh`.
+# A request is "KIND LINES BYTES", that many lines of script, and that many bytes of input.
+# Its reply is ".", the output, "MARK CODE", the error output, and MARK again.
+# shellcheck disable=SC2154
+serve() {
+  # A request that has arrived is finished, even if the link is cut meanwhile.
+  trap '' HUP
+  exec 3>&1
+  printf '%s' "$mark"
+  while read -r kind lines bytes; do
+    script=
+    while [ "$lines" -gt 0 ]; do
+      IFS= read -r line || exit
+      script="$script$line
+"
+      lines=$((lines - 1))
+    done
+    printf .
+    errors=
+    if [ "$kind" = define ]; then
+      eval "$script" </dev/null
+    elif [ "$bytes" = 0 ]; then
+      errors=$(attempt </dev/null)
+    else
+      errors=$(head -c "$bytes" | {
+        (attempt)
+        code=$?
+        cat >/dev/null
+        exit "$code"
+      })
+    fi
+    printf '%s%s %s%s' "$mark" "$?" "$errors" "$mark"
+  done
+}
+
+attempt() {
+  exec 2>&1 >&3 3>&-
+  set -e
+  eval "$script"
+}
+
+serve; exit

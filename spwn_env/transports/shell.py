@@ -1,0 +1,197 @@
+"""One long-lived `sh` over a transport, so that a request costs a round trip and no more."""
+
+import io
+import os
+import select
+import shlex
+import subprocess
+import time
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import IO, NoReturn
+
+from spwn_env import output
+from spwn_env.errors import SpwnEnvError
+from spwn_env.files import PACKAGE
+from spwn_env.transports import Transport
+
+ANSWER_SECONDS = 8  # for a request to be acknowledged
+SILENCE_SECONDS = 900  # for one that is being worked on
+_CHUNK = 1 << 18
+
+
+class ScriptFailed(SpwnEnvError):
+    """The link is fine, and what we ran there failed."""
+
+    def __init__(self, place: str, code: int, errors: str) -> None:
+        super().__init__(
+            f"A command failed on {place}: {errors.strip()[-1000:] or f'exit code {code}'}",
+            "Fix that there, then try again.",
+        )
+        self.code = code
+
+
+def shipped(name: str) -> str:
+    return (PACKAGE / "shell" / name).read_text()
+
+
+def assignments(**variables: str) -> str:
+    return "".join(f"{name}={shlex.quote(value)}\n" for name, value in variables.items())
+
+
+class Reply:
+    """The answer to a request that may still be on its way."""
+
+    def __init__(self, shell: "Shell", sink: IO[bytes] | None) -> None:
+        self._shell = shell
+        self.sink = sink or io.BytesIO()
+        self.code: int | None = None
+        self.errors = ""
+
+    def wait(self) -> bytes:
+        """The output, unless it went to a sink. Raises ScriptFailed or Unreachable."""
+        while self.code is None:
+            self._shell.receive_next()
+        if self.code:
+            raise ScriptFailed(self._shell.transport.name, self.code, self.errors)
+        return self.sink.getvalue() if isinstance(self.sink, io.BytesIO) else b""
+
+
+class Shell:
+    """Scripts run one after another, each under `set -e` in a subshell. Not for several threads."""
+
+    def __init__(self, transport: Transport, env: Mapping[str, str] | None = None) -> None:
+        transport.connect()
+        self.transport = transport
+        self._mark = f"<{os.urandom(16).hex()}>".encode()
+        self._awaited: deque[Reply] = deque()
+        self._heard = bytearray()
+        self._complaints = b""
+        pipe = subprocess.PIPE
+        self._child = subprocess.Popen(
+            transport.argv(["sh"]), stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, env=env
+        )
+        assert self._child.stdin and self._child.stdout and self._child.stderr
+        self._in, self._out, self._err = self._child.stdin, self._child.stdout, self._child.stderr
+        self._sources = [self._out, self._err]
+        os.set_blocking(self._in.fileno(), False)
+        self._write(b"mark='%s'\n%s" % (self._mark, shipped("serve.sh").encode()))
+        # What comes before the mark is the noise of a login's rc files.
+        self._read_to_mark(io.BytesIO(), ANSWER_SECONDS)
+
+    def __enter__(self) -> "Shell":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def alive(self) -> bool:
+        return self._child.poll() is None
+
+    def define(self, script: str) -> None:
+        """Set functions and variables for every later script."""
+        self._send("define", script, 0, None)
+
+    def start(self, script: str, *, sink: IO[bytes] | None = None) -> Reply:
+        """Send a script without waiting for it, or for those before it."""
+        return self._send("run", script, 0, sink)
+
+    def run(self, script: str, input: bytes | IO[bytes] = b"") -> bytes:
+        started = time.monotonic()
+        source = io.BytesIO(input) if isinstance(input, bytes) else input
+        size = source.seek(0, os.SEEK_END)
+        source.seek(0)
+        reply = self._send("run", script, size, None)
+        # Nothing may follow the input until the reply is here: some `head`s read ahead.
+        while chunk := source.read(_CHUNK):
+            self._write(chunk)
+        try:
+            return reply.wait()
+        finally:
+            output.trace(f"{self.transport.name}: {script.split()[0]}", time.monotonic() - started)
+
+    def close(self) -> None:
+        if self._in.closed:
+            return
+        self._in.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._child.wait(0.01)
+        self._child.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._child.wait(1)
+        self._child.kill()
+        self._child.wait()
+        self._out.close()
+        self._err.close()
+
+    def receive_next(self) -> None:
+        if self._in.closed:
+            self._fail("the connection was closed")
+        reply = self._awaited.popleft()
+        while not self._heard:
+            self._exchange(b"", ANSWER_SECONDS)
+        del self._heard[0]
+        self._read_to_mark(reply.sink, SILENCE_SECONDS)
+        verdict = io.BytesIO()
+        self._read_to_mark(verdict, SILENCE_SECONDS)
+        code, _, errors = verdict.getvalue().partition(b" ")
+        reply.code, reply.errors = int(code) if code.isdigit() else 1, output.harmless(errors)
+
+    def _send(self, kind: str, script: str, size: int, sink: IO[bytes] | None) -> Reply:
+        text = os.fsencode(script) + b"\n"
+        self._write(b"%s %d %d\n%s" % (kind.encode(), text.count(b"\n"), size, text))
+        self._awaited.append(Reply(self, sink))
+        return self._awaited[-1]
+
+    def _write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._exchange(rest, SILENCE_SECONDS) :]
+
+    def _read_to_mark(self, sink: IO[bytes], patience: float) -> None:
+        while (end := self._heard.find(self._mark)) < 0:
+            certain = max(0, len(self._heard) - len(self._mark))
+            self._move(certain, sink)
+            self._exchange(b"", patience)
+        self._move(end, sink)
+        del self._heard[: len(self._mark)]
+
+    def _move(self, count: int, sink: IO[bytes]) -> None:
+        try:
+            sink.write(self._heard[:count])
+        except OSError:
+            self.close()  # the rest of this reply would be taken for the next one
+            raise
+        del self._heard[:count]
+
+    def _exchange(self, data: bytes | memoryview, patience: float) -> int:
+        """Read what has come, and write what fits of `data`. Returns how much that was."""
+        if self._in.closed:
+            self._fail("the connection was closed")
+        readable, writable, _ = select.select(
+            self._sources, [self._in] if data else [], [], patience
+        )
+        if not readable and not writable:
+            self._fail(f"no reply within {patience:.0f} s")
+        if self._err in readable:
+            complaint = self._err.read(_CHUNK)
+            self._complaints = (self._complaints + complaint)[-1000:]
+            if not complaint:
+                self._sources.remove(self._err)
+        if self._out in readable:
+            chunk = self._out.read(_CHUNK)
+            if not chunk:
+                self._fail("the connection was closed")
+            self._heard += chunk
+        try:
+            return (self._in.write(data) or 0) if writable else 0
+        except BrokenPipeError:
+            self._fail("the connection was closed")
+
+    def _fail(self, why: str) -> NoReturn:
+        if not self._err.closed and select.select([self._err], [], [], 0.2)[0]:
+            self._complaints += self._err.read(1000)
+        self.close()
+        raise self.transport.unreachable(output.harmless(self._complaints).strip() or why)

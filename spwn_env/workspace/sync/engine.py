@@ -1,0 +1,329 @@
+"""The order of a sync: look at both ends, merge the remote's changes here, send back the rest.
+
+Each half is recorded as it completes, so a link that is cut at any point costs a repeat at most.
+"""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from hashlib import new as new_hash
+from pathlib import Path
+from tempfile import TemporaryFile
+
+from spwn_env import files
+from spwn_env.errors import SpwnEnvError
+from spwn_env.repo import Repo
+from spwn_env.transports.local import LocalTransport
+from spwn_env.transports.shell import Reply, ScriptFailed, Shell
+from spwn_env.workspace import protected
+from spwn_env.workspace.sync import ledger, scope
+from spwn_env.workspace.sync.end import End, RepoView, View, parse_view
+from spwn_env.workspace.sync.git import SYMLINK, Change, Git, GitFailed, plain_environment, split
+from spwn_env.workspace.sync.guard import Guard
+from spwn_env.workspace.sync.history import History
+from spwn_env.workspace.sync.ledger import Ledger, Refs, Trees
+from spwn_env.workspace.sync.merge import Merge, looks_emptied
+from spwn_env.workspace.sync.worktree import Worktree
+
+_ROUNDS = 6
+_MANY_DELETIONS = 10
+_TIDY_BYTES = 128 << 20
+
+
+class Sync:
+    """Safe to use from several processes. Raises Unreachable, after which make a new one."""
+
+    _ledger: Ledger
+
+    def __init__(
+        self,
+        repo: Repo,
+        remote: End,
+        *,
+        name: str,
+        folder: Path,
+        kept: Path,
+        extra: Sequence[str] = (),
+        report: Callable[[str], None],
+    ) -> None:
+        """`folder` is for our state, and `kept` for the remote's versions of what is held back.
+        `extra` names ignored files to sync anyway. `report` hears of each conflict and hold."""
+        self._repo, self._remote, self._name = repo, remote, name
+        self._folder, self._kept, self._extra, self._report = folder, kept, extra, report
+        self._ledger_path = folder / "ledger.json"
+        self._store = Git.of_store(folder / "store", repo.worktree)
+        self._histories: dict[str, History] = {}
+        self._host_end: End | None = None
+        self.unreadable: list[str] = []  # the remote's files that the last look had to skip
+
+    def close(self) -> None:
+        if self._host_end:
+            self._host_end.shell.close()
+
+    def run(self, *, send: bool = True) -> bool:
+        """Bring the two ends into step. Returns whether anything had changed."""
+        with files.locked(self._folder):
+            before = ledger.load(self._ledger_path)
+            for remaining in reversed(range(_ROUNDS)):
+                try:
+                    if self._round(send):
+                        return self._ledger != before
+                except (GitFailed, ScriptFailed):
+                    # Most often a file or a ref changed under us, which a new look settles.
+                    if remaining == _ROUNDS - 2:
+                        self._start_over_if_damaged()
+                    if not remaining:
+                        raise
+                    time.sleep(0.05 * (_ROUNDS - remaining))
+        raise SpwnEnvError("The sync did not settle.", "Try again. Nothing is lost.")
+
+    def remote_has_news(self) -> bool:
+        """A look at the remote alone, which needs no worktree."""
+        with files.locked(self._folder):
+            known = ledger.load(self._ledger_path)
+            folders = [".", *(known.submodules if known else [])]
+            view = parse_view(self._remote.call("survey", *folders))
+        self.unreadable = view.skipped
+        if known is None or (view.identity, view.tree) != (known.identity, known.trees.remote):
+            return True
+        return any(
+            repo.present and repo.refs != known.repos.get(folder, Refs()).remote
+            for folder, repo in zip(folders, view.repos, strict=False)
+        )
+
+    def _round(self, send: bool) -> bool:
+        """Returns whether the ends are in step."""
+        if not os.path.exists(os.path.join(self._repo.worktree, ".git")):
+            raise SpwnEnvError(f"The worktree {self._repo.worktree} is gone.", "Restore it.")
+        known = ledger.load(self._ledger_path)
+        if known is None or not (self._store.git_dir / "index").exists():
+            known = self._start_over()
+        self._ledger = known
+        folders = [".", *known.submodules]
+        far, near = self._remote.start("survey", *folders), self._host.start("snapshot")
+        histories = [history for folder in folders if (history := self._history(folder))]
+        for history in histories:
+            history.look()
+        view = parse_view(far.wait())
+        if view.identity != known.identity:
+            near.wait()
+            self._report("The remote copy was gone, so it is being made again.")
+            self._start_over()
+            return False
+        repos, self.unreadable = dict(zip(folders, view.repos, strict=False)), view.skipped
+        if known.pending:
+            receipt, trees = known.pending
+            known.trees, known.pending = trees if view.applied == receipt else known.trees, None
+            self._save()
+        if view.tree != known.trees.remote:
+            near.wait()
+            view = self._pull_files(view, repos)
+            near = self._host.start("snapshot")
+        for history in histories:
+            repo, refs = repos[history.folder], known.repos.get(history.folder)
+            if repo.present and repo.refs != (refs.remote if refs else {}):
+                near.wait()
+                refs = known.repos.setdefault(history.folder, Refs())
+                history.pull(repo, refs, self._objections)
+                self._save()
+        if self._update_scope(histories, near):
+            return False
+        if send:
+            self._push(histories, repos, near)
+        near.wait()
+        return True
+
+    def _pull_files(self, view: View, repos: dict[str, RepoView]) -> View:
+        known = self._ledger
+        changes = self._fetch(view.tree)
+        # Half of an `rm -rf` cannot be told from an edit, so let it finish.
+        for _ in range(50):
+            if sum(change.new is None for change in changes) < _MANY_DELETIONS:
+                break
+            time.sleep(0.2)
+            later, earlier = parse_view(self._remote.call("survey")), view
+            if later.identity != known.identity:
+                raise ScriptFailed(self._remote.shell.transport.name, 1, "its copy went away")
+            view, changes = later, self._fetch(later.tree)
+            if not any(c.new is None for c in self._store.changes(earlier.tree, later.tree)):
+                break
+        refill = []
+        if any(change.new is None for change in changes) and looks_emptied(
+            self._store.files(known.trees.remote), changes
+        ):
+            self._report("The remote copy was emptied. Nothing is deleted here; it is refilled.")
+            refill = [change for change in changes if change.new is None]
+            changes = [change for change in changes if change.new]
+            for folder in [folder for folder, repo in repos.items() if not repo.present]:
+                known.repos.pop(folder, None)
+        config = self._main.config
+        worktree = Worktree(
+            self._repo.worktree, self._folder, self._format, config.get("core.ignorecase") == "true"
+        )
+        with self._store.blobs() as blobs:
+            merge = Merge(self._store, blobs, worktree, self._guard(), self._kept, self._report)
+            merge.take(changes)
+        if merge.present:
+            self._store.stage(merge.present.items(), self._null)
+        whole = known.trees.host == known.trees.remote and len(merge.taken) == len(changes)
+        host = view.tree if whole else self._edited(known.trees.host, merge.taken + refill)
+        known.trees = Trees(host, view.tree)
+        self._save()
+        return view
+
+    def _fetch(self, tree: str) -> list[Change]:
+        with TemporaryFile(dir=self._folder) as pack:
+            self._remote.fetch(["snapshots"], [tree], [self._ledger.trees.remote], pack)
+            self._ledger.untidy_bytes += pack.tell()
+            many = pack.tell() > 1 << 20
+            self._store(*(("index-pack", "--stdin") if many else ("unpack-objects",)), input=pack)
+        return self._store.changes(self._ledger.trees.remote, tree)
+
+    def _push(self, histories: list[History], repos: dict[str, RepoView], near: Reply) -> None:
+        known = self._ledger
+        ahead = []
+        for history in histories:
+            repo, refs = repos[history.folder], known.repos.get(history.folder, Refs())
+            removed = refs.branch and not repo.present
+            if history.is_ahead(refs) and not repo.busy and not removed:
+                ahead.append((history, repo, refs, history.send_objects(refs)))
+        # A new copy has just been sent most of its files, as commits.
+        sent = [f"{h.tip}^{{tree}}" for h, _, refs, _ in ahead if h is self._main and h.tip]
+        self._push_files(parse_view(near.wait()).tree, [] if known.repos else sent)
+        for history, repo, refs, wanted in ahead:
+            history.send_refs(wanted, repo, refs)
+            known.repos[history.folder] = refs
+            self._save()
+        if known.untidy_bytes > _TIDY_BYTES:
+            self._store("update-ref", "refs/remote-tree", known.trees.remote)
+            self._host.call("tidy")
+            self._remote.call("tidy")
+            known.untidy_bytes = 0
+            self._save()
+
+    def _push_files(self, tree: str, also_there: list[str]) -> None:
+        known = self._ledger
+        host, remote = known.trees.host, known.trees.remote
+        if tree == host:
+            return
+        target = tree if host == remote else self._edited(remote, self._store.changes(host, tree))
+        with TemporaryFile(dir=self._folder) as pack:
+            self._store.pack([target], [remote, *also_there], pack)
+            size = pack.seek(0, os.SEEK_END)
+            unpack = ("index-pack", "--stdin") if size > 1 << 20 else ("unpack-objects", "-q")
+            self._remote.call("snapshots", *unpack, input=pack)
+        receipt, after = known.pending = os.urandom(8).hex(), Trees(tree, target)
+        known.untidy_bytes += size
+        self._save()
+        self._remote.call("apply", remote, target, receipt)
+        known.trees, known.pending = after, None
+        self._save()
+
+    def _update_scope(self, histories: list[History], near: Reply | None) -> bool:
+        """Returns whether the ends must be looked at again."""
+        known, worktree = self._ledger, self._repo.worktree
+        extra = scope.matches(worktree, self._extra)
+        rules = scope.ignore_rules(self._repo, self._main.config)
+        modules = str(Path(self._repo.git_dir, "modules").exists())
+        surveyed = files.digest(rules, modules, *(str(h.tip) for h in histories), *extra)
+        if surveyed == known.surveyed:
+            return False
+        files.write_atomically(self._store.git_dir / "info/exclude", rules)
+        tracked, submodules = scope.tracked(self._main.git)
+        forced = {*scope.ignored_among(self._store, tracked), *scope.files_below(worktree, extra)}
+        listing = os.fsencode("".join(f"{path}\0" for path in sorted(forced)))
+        extras = files.digest(rules, listing, *submodules)
+        changed = extras != known.extras
+        if changed:
+            if near:
+                near.wait()
+            files.write_atomically(self._store.git_dir / "forced", listing)
+            self._remote.write("forced", listing)
+            self._remote.write("info/exclude", rules)
+            self._remote.start("share_ignore_rules")
+        known.surveyed, known.extras, known.submodules = surveyed, extras, submodules
+        self._save()
+        return changed
+
+    def _start_over(self) -> Ledger:
+        """Forget the past. With none, nothing counts as deleted, and both ends' files are kept."""
+        self._ledger_path.unlink(missing_ok=True)
+        identity = os.urandom(8).hex()
+        made = self._remote.start("make_copy", self._format, identity)
+        ignores_case = self._main.config.get("core.ignorecase", "false")
+        self._host.call(
+            "make_store", self._format, ignores_case, f"{self._repo.common_dir}/objects"
+        )
+        made.wait()
+        empty = new_hash(self._format, b"tree 0\0").hexdigest()
+        self._ledger = Ledger(identity=identity, trees=Trees(empty, empty))
+        self._main.look()
+        self._update_scope([self._main], None)
+        return self._ledger
+
+    def _start_over_if_damaged(self) -> None:
+        """The store borrows the repository's objects, and a `git gc` there may drop some."""
+        if known := ledger.load(self._ledger_path):
+            trees = (known.trees.host, known.trees.remote)
+            whole = self._store.succeeds("rev-list", "--quiet", "--objects", "--all", *trees)
+            if not whole or not self._store.succeeds("ls-files", "--unmerged"):
+                self._ledger_path.unlink()
+
+    def _guard(self) -> Guard:
+        rows = (row.partition("\t") for row in split(self._store("ls-files", "--stage", "-z")))
+        links = [path for about, _, path in rows if about.startswith(SYMLINK)]
+        paths = protected.paths(self._repo)
+        return Guard(self._repo.worktree, paths, [*links, *paths])
+
+    def _objections(self, history: History, commit: str) -> list[str]:
+        """A commit may carry only those versions of protected files that the host already has."""
+        guard, prefix = self._guard(), "" if history.folder == "." else f"{history.folder}/"
+        brought = history.entries_brought_by(commit)
+        suspect = {(path, entry) for path, entry in brought if guard.protects(prefix + path)}
+        if suspect:
+            in_worktree = self._store.files(parse_view(self._host.call("snapshot")).tree)
+            suspect = {(p, entry) for p, entry in suspect if in_worktree.get(prefix + p) != entry}
+            for oid in set(history.refs.values()):
+                committed = history.git.files(oid)
+                suspect = {(p, e) for p, e in suspect if e is None or committed.get(p) != e}
+        return sorted({prefix + path for path, _ in suspect})
+
+    def _edited(self, tree: str, changes: Sequence[Change]) -> str:
+        index = self._folder / "scratch-index"
+        with suppress(FileNotFoundError):
+            os.unlink(f"{index}.lock")
+        scratch = Git.of_store(self._store.git_dir, self._repo.worktree, GIT_INDEX_FILE=str(index))
+        scratch("read-tree", tree)
+        scratch.stage(((change.path, change.new) for change in changes), self._null)
+        return scratch("write-tree")
+
+    def _history(self, folder: str) -> History | None:
+        repo = self._repo if folder == "." else scope.submodule(self._repo.worktree, folder)
+        if repo and (folder not in self._histories or self._histories[folder].repo != repo):
+            self._histories[folder] = History(folder, repo, self._remote, self._name, self._report)
+        return self._histories[folder] if repo else None
+
+    def _save(self) -> None:
+        ledger.save(self._ledger_path, self._ledger)
+
+    @property
+    def _main(self) -> History:
+        main = self._history(".")
+        assert main
+        return main
+
+    @property
+    def _host(self) -> End:
+        if self._host_end is None or not self._host_end.shell.alive:
+            shell = Shell(LocalTransport(), plain_environment())
+            self._host_end = End(shell, str(self._store.git_dir), self._repo.worktree)
+        return self._host_end
+
+    @property
+    def _format(self) -> str:
+        return self._main.config.get("extensions.objectformat", "sha1")
+
+    @property
+    def _null(self) -> str:
+        return "0" * len(self._ledger.trees.host)

@@ -1,0 +1,365 @@
+"""The two-way sync, with real git at both ends and the local transport between them."""
+
+import os
+import random
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from spwn_env.errors import SpwnEnvError, Unreachable
+from spwn_env.transports.local import LocalTransport
+from spwn_env.transports.shell import shipped
+from spwn_env.workspace.sync import engine
+from tests.support.pair import Pair, commit, contents, git, new_repo
+from tests.support.user import write
+
+SETUP_BYTES = len(shipped("serve.sh") + shipped("sync.sh"))
+LINES = "".join(f"line {number}\n" for number in range(20))
+FILES = {"a": LINES, "b": "b\n", "src/c": "c\n", ".gitignore": "*.log\nbuild/\n.env\n"}
+
+
+@pytest.fixture
+def make_pair(tmp_path, monkeypatch):
+    settings = "[user]\nname=T\nemail=t@example.invalid\n[init]\ndefaultBranch=main\n"
+    write(tmp_path, {"home/.gitconfig": settings + '[protocol "file"]\nallow=always\n'})
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    pairs = []
+
+    def make(files=FILES, *args, **options):
+        pairs.append(Pair(tmp_path, files, *args, **options))
+        return pairs[-1]
+
+    yield make
+    for pair in pairs:
+        pair.close()
+
+
+@pytest.fixture
+def pair(make_pair):
+    pair = make_pair()
+    pair.sync()
+    return pair
+
+
+@pytest.mark.parametrize("object_format", ["sha1", "sha256"])
+def test_the_first_sync_makes_a_repository_with_the_history(make_pair, object_format):
+    pair = make_pair(FILES, f"--object-format={object_format}")
+    git(pair.main, "tag", "-a", "-m", "One", "v1")
+    git(pair.main, "remote", "add", "origin", "https://me:a-secret@example.invalid/x.git")
+    write(pair.host, {"b": "edited\n", "new": "untracked\n"})
+    pair.in_step()
+    assert git(pair.remote, "status", "-sb") == git(pair.host, "status", "-sb")
+    assert git(pair.remote, "describe", "main") == "v1"
+    assert git(pair.remote, "remote", "get-url", "origin") == "https://example.invalid/x.git"
+    git(pair.remote, "fsck")
+    assert commit(pair.remote, {"b": "theirs\n"}) and pair.in_step()["b"] == b"theirs\n"
+    assert not pair.reports
+
+
+@pytest.mark.parametrize("side", ["host", "remote"])
+def test_every_kind_of_change_travels(pair, side):
+    folder = getattr(pair, side)
+    odd = {name: name for name in ('a "b"\n*', "-rf", ":x", "é")} | {"\udcff": "not UTF-8"}
+    (folder / "b").unlink()
+    shutil.rmtree(folder / "src")
+    write(folder, {"b/now-a-folder": "1", "src": "now a file", "crlf": "1\r\n", **odd})
+    write(folder, {".gitattributes": "* text=auto eol=lf ident\n"})
+    (folder / "a").chmod(0o755)
+    (folder / "link").symlink_to("/nowhere")
+    expected = contents(folder)
+    assert pair.in_step() == expected
+    assert not pair.reports
+
+
+def test_ignored_files_stay_put_unless_copied_or_tracked(make_pair):
+    pair = make_pair(extra=[".env"])
+    write(pair.host, {".env": "A=1", "build/host": "", "kept.log": "1", "mine.tmp": ""})
+    write(pair.main, {".git/info/exclude": "*.tmp\n"})
+    (pair.host / ".env").chmod(0o600)
+    git(pair.host, "add", "-f", "kept.log")
+    pair.sync()
+    assert contents(pair.remote).keys() == {*FILES, ".env", "kept.log"}
+    (pair.remote / ".env").unlink()
+    pair.sync()
+    write(pair.remote, {"build/remote": "", ".env": "A=2", "forced.log": "", "theirs.tmp": ""})
+    git(pair.remote, "add", "-f", "forced.log")
+    commit(pair.remote)
+    pair.sync()
+    on_both = {*FILES, ".env", "kept.log", "forced.log"}
+    assert contents(pair.host).keys() == on_both | {"build/host", "mine.tmp"}
+    assert contents(pair.remote).keys() == on_both | {"build/remote", "theirs.tmp"}
+    (pair.host / ".env").chmod(0o600)
+    write(pair.remote, {".env": "A=3"})
+    pair.sync()
+    assert (pair.host / ".env").read_text() == "A=3"
+    assert (pair.host / ".env").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize(("ignoring", "adding"), [("host", "remote"), ("remote", "host")])
+def test_an_ignored_file_is_not_overwritten(pair, ignoring, adding):
+    write(getattr(pair, ignoring), {"x.log": "ignored"})
+    write(getattr(pair, adding), {"x.log": "added", ".gitignore": ""})
+    assert {b"ignored", b"added"} <= set(pair.in_step().values())
+
+
+def test_conflicts_keep_both_sides(pair):
+    write(pair.host, {"a": "top\n" + LINES, "b": "host", "both": "host", "x": "file"})
+    write(pair.remote, {"a": LINES + "end\n", "b": "remote", "both": "remote", "x/y": "below"})
+    (pair.host / "src/c").unlink()
+    write(pair.remote, {"src/c": "edited"})
+    files = pair.in_step()
+    assert files["a"].decode() == f"top\n{LINES}end\n"
+    assert (files["b"], files["both"], files["src/c"]) == (b"host", b"host", b"edited")
+    beside = {path.split(".")[0]: text for path, text in files.items() if ".conflict-" in path}
+    assert beside == {"b": b"remote", "both": b"remote", "x": b"below"}
+    assert len(pair.reports) == 4 and pair.said("Conflict", "b.conflict-")
+
+
+def test_commits_travel_both_ways_and_so_does_a_rewind(pair):
+    start = git(pair.host, "rev-parse", "HEAD")
+    for make in (
+        lambda: commit(pair.remote, {"b": "1"}),
+        lambda: commit(pair.host, {"b": "2"}),
+        lambda: git(pair.remote, "commit", "--amend", "-m", "Reworded"),
+        lambda: git(pair.host, "checkout", "--detach"),
+        lambda: commit(pair.remote, {"b": "3"}),
+        lambda: git(pair.host, "checkout", "-b", "other"),
+        lambda: git(pair.host, "reset", "--hard", start),
+    ):
+        make()
+        pair.in_step()
+        assert git(pair.remote, "rev-parse", "HEAD") == git(pair.host, "rev-parse", "HEAD")
+        assert git(pair.remote, "branch", "--show-current") == git(
+            pair.host, "branch", "--show-current"
+        )
+        assert git(pair.remote, "status", "-s") == git(pair.host, "status", "-s") == ""
+    assert git(pair.host, "log", "-1", "--format=%s", "session") == "Reworded"
+    assert (pair.remote / "b").read_text() == "b\n"
+    moved = commit(pair.main)
+    pair.sync()
+    assert git(pair.remote, "rev-parse", "main") == moved
+
+
+def test_no_commit_is_lost(pair):
+    theirs, ours = commit(pair.remote, {"b": "remote"}), commit(pair.host, {"a": "host"})
+    pair.in_step()
+    assert git(pair.remote, "rev-parse", "HEAD") == ours
+    assert git(pair.host, "rev-parse", f"far/kept-{theirs[:8]}") == theirs
+    assert pair.said("both sides made commits")
+    git(pair.remote, "stash")
+    stash = git(pair.remote, "rev-parse", "stash")
+    git(pair.remote, "checkout", "-b", "idea")
+    idea = commit(pair.remote, {"idea": "1"})
+    pair.in_step()
+    assert git(pair.host, "rev-parse", "HEAD", "far/idea", f"far/stash-{stash[:8]}").split() == [
+        ours,
+        idea,
+        stash,
+    ]
+    commit(pair.host)
+    pair.in_step()
+    assert git(pair.remote, "rev-parse", "HEAD") == idea
+
+
+def test_submodules_and_nested_repositories(make_pair):
+    pair = make_pair()
+    library = new_repo(pair.root / "library", {"lib": "1", "tracked.log": "1"})
+    git(pair.host, "submodule", "add", library, "vendor/é")
+    commit(pair.host)
+    assert "vendor/é/tracked.log" in pair.in_step()
+    assert git(pair.remote, "status", "-s") == ""
+    made = commit(pair.remote / "vendor/é", {"lib": "2"})
+    commit(pair.remote)
+    new_repo(pair.remote / "nested", {"inner": "1"})
+    git(pair.remote, "init", "-q", "nested/unborn")
+    write(pair.remote, {"nested/unborn/deep": "1"})
+    assert {"nested/inner", "nested/unborn/deep"} <= pair.in_step().keys()
+    assert git(pair.host / "vendor/é", "rev-parse", "HEAD") == made
+    assert git(pair.host, "status", "-s") == "?? nested/"
+    assert not (pair.host / "nested/.git").exists()
+
+
+@pytest.mark.parametrize("wipe", ["rm -rf ./*", "rm -rf ./* .git*", 'rm -rf "${PWD%/*}"'])
+def test_an_emptied_remote_is_filled_again(pair, wipe):
+    before = contents(pair.host)
+    subprocess.run(["sh", "-c", wipe], cwd=pair.remote, check=True)
+    assert pair.in_step() == before
+    assert git(pair.remote, "status", "-s") == ""
+    assert pair.said("remote copy was")
+
+
+def test_moving_everything_is_no_wipe(pair):
+    subprocess.run("mkdir new && mv a b src new", shell=True, cwd=pair.remote, check=True)
+    assert pair.in_step().keys() == {".gitignore", "new/a", "new/b", "new/src/c"}
+
+
+def test_a_missing_worktree_leaves_the_remote_alone(pair):
+    shutil.rmtree(pair.host)
+    with pytest.raises(SpwnEnvError, match="is gone"):
+        pair.sync()
+    assert contents(pair.remote).keys() == FILES.keys()
+    assert not pair.engine.remote_has_news()
+    write(pair.remote, {"b": "news"})
+    assert pair.engine.remote_has_news()
+
+
+@pytest.mark.parametrize("damaged", ["ledger.json", "store/index"])
+def test_damaged_state_costs_no_file(pair, damaged):
+    write(pair.root / "state", {damaged: "{"})
+    write(pair.remote, {"theirs": "1"})
+    write(pair.host, {"ours": "1"})
+    assert pair.in_step().keys() == {*FILES, "ours", "theirs"}
+
+
+def test_old_snapshots_are_dropped(pair, monkeypatch):
+    monkeypatch.setattr(engine, "_TIDY_BYTES", 1)
+    for _ in range(4):
+        (pair.remote / "big").write_bytes(os.urandom(1 << 20))
+        pair.in_step()
+    for store in ("state/store", "far/store"):
+        size = sum(path.stat().st_size for path in (pair.root / store).glob("objects/*/*"))
+        assert 1 << 20 < size < 2 << 20
+
+
+def test_protected_paths_are_held_back(make_pair):
+    pair = make_pair({**FILES, ".spwn/hooks/up.sh": "ours", "tools/hooks/x": "1", "real.json": "1"})
+    git(pair.main, "config", "core.hooksPath", "tools/hooks")
+    (pair.host / ".mcp.json").symlink_to("real.json")
+    pair.sync()
+    before = contents(pair.host)
+    shutil.rmtree(pair.remote / "tools")
+    (pair.remote / "tools").symlink_to("src")
+    held = [".spwn/hooks/up.sh", ".claude/settings.json", ".SPWN/x", ".s\u200dpwn/x", "real.json"]
+    write(pair.remote, {"b": "allowed"} | dict.fromkeys(held, "theirs"))
+    pair.sync()
+    assert contents(pair.host) == before | {"b": b"allowed"}
+    assert all(pair.said("Held back", path) for path in [*held, "tools/hooks/x"])
+    assert b"theirs" in contents(pair.kept).values()
+    write(pair.host, {"a": "later"})
+    pair.sync()
+    assert (pair.remote / ".spwn/hooks/up.sh").read_text() == "theirs"
+    write(pair.host, {".spwn/hooks/up.sh": "ours again"})
+    pair.sync()
+    assert (pair.remote / ".spwn/hooks/up.sh").read_text() == "ours again"
+
+
+def test_a_commit_that_changes_a_protected_path_is_held_back(pair):
+    start = git(pair.host, "rev-parse", "HEAD")
+    commit(pair.remote, {".spwn/hooks/up.sh": "theirs", "b": "allowed"})
+    git(pair.remote, "rm", "-r", ".spwn")
+    hidden = commit(pair.remote)
+    pair.in_step()
+    assert git(pair.host, "rev-parse", "HEAD") == start
+    assert pair.said("Held back a commit", ".spwn/hooks/up.sh", hidden[:8])
+    commit(pair.host)
+    write(pair.host, {".spwn/env.toml": "# ours"})
+    pair.in_step()
+    allowed = commit(pair.remote)
+    pair.in_step()
+    assert git(pair.host, "rev-parse", "HEAD") == allowed
+
+
+def test_the_remote_cannot_make_the_host_run_or_write_anything(pair):
+    ran, outside = pair.root / "ran", pair.root / "outside"
+    outside.mkdir()
+    write(pair.main, {".git/hooks/reference-transaction": f"#!/bin/sh\ntouch {ran}\n"})
+    git(pair.main, "config", "filter.spy.clean", f"touch {ran}; cat")
+    pair.close()
+    (pair.host / "out.log").symlink_to(outside)
+    write(pair.remote, {".gitattributes": "* filter=spy\n", "out.log/x": "1", ".gitignore": ""})
+    commit(pair.remote)
+    pair.sync()
+    assert not ran.exists() and not contents(outside)
+    git(pair.host, "hash-object", "b")
+    assert ran.exists(), "the control: plain git does run the filter"
+
+
+def test_a_tree_that_names_a_git_folder_or_a_parent_is_refused(pair):
+    def in_store(*args, input):
+        argv = ["git", f"--git-dir={pair.root}/far/store", *args]
+        return subprocess.check_output(argv, input=input, text=True).strip()
+
+    blob = in_store("hash-object", "-w", "--stdin", input="theirs")
+    below = in_store("mktree", input=f"100644 blob {blob}\tx\n")
+    listing = in_store("ls-tree", "HEAD", input="")
+    extra = f"\n040000 tree {below}\t..\n040000 tree {below}\t.Git\n100644 blob {blob}\t.git\n"
+    write(pair.root, {"far/store/tree": in_store("mktree", input=listing + extra) + "\n"})
+    pointer = (pair.host / ".git").read_text()
+    pair.sync(send=False)
+    assert (pair.host / ".git").read_text() == pointer
+    assert contents(pair.host).keys() == FILES.keys() and not (pair.root / "x").exists()
+    assert pair.said("../x", "not a path of the worktree")
+
+
+class Cuttable(LocalTransport):
+    """A link that drops once it has carried a given number of bytes, counting both ways."""
+
+    RELAY = """
+import os, select, subprocess, sys
+far = subprocess.Popen(["sh"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+routes, left = {0: far.stdin.fileno(), far.stdout.fileno(): 1}, int(sys.argv[1])
+while left:
+    source = select.select(list(routes), [], [])[0][0]
+    data = os.read(source, min(left, 4096))
+    left = left - os.write(routes[source], data) if data else 0
+far.communicate()
+"""
+    budget = None
+
+    def argv(self, command, *, tty=False):
+        if self.budget is None:
+            return command
+        return [sys.executable, "-IS", "-c", self.RELAY, str(self.budget)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_edits_on_both_sides_over_a_failing_link_are_never_lost(make_pair, seed):
+    """Each edit writes a new word. A word may vanish only when someone deletes it."""
+    rng, link = random.Random(seed), Cuttable()
+    pair = make_pair({"keep": "", "f0": LINES, "d/f1": LINES}, transport=link)
+    pair.sync()
+    names = ["f0", "f2", "d", "d/f1", "d/f3", "d/e", "d/e/f4"]
+    owed, cuts = set(), 0
+
+    def words(folder):
+        return {word for text in contents(folder).values() for word in text.decode().split()}
+
+    def edit(folder, word):
+        path, action = folder / rng.choice(names), rng.random()
+        if action < 0.1:
+            commit(folder)
+        elif action < 0.3 and path.exists():
+            owed.difference_update(words(path) if path.is_dir() else path.read_text().split())
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        elif action < 0.4 and path.is_file():
+            path.chmod(path.stat().st_mode ^ 0o111)
+        elif action < 0.5 and path.is_file():
+            path.rename(folder / f"moved-{word}")
+        elif not path.is_dir() and not any(parent.is_file() for parent in path.parents):
+            lines = path.read_text().splitlines() if path.exists() else []
+            lines.insert(rng.randint(0, len(lines)), word)
+            write(folder, {path: "\n".join(lines) + "\n"})
+            owed.add(word)
+
+    for step in range(16):
+        for number in range(rng.randint(2, 8)):
+            edit(rng.choice([pair.host, pair.remote]), f"word-{step}-{number}")
+        if step % 2:
+            pair.close()
+            link.budget = SETUP_BYTES + rng.randint(0, 3500)
+            try:
+                pair.sync()
+            except Unreachable:
+                cuts += 1
+            pair.close()
+            link.budget = None
+        else:
+            pair.in_step()
+            assert owed <= words(pair.host)
+    pair.in_step()
+    assert owed <= words(pair.host)
+    assert git(pair.host, "rev-parse", "HEAD") == git(pair.remote, "rev-parse", "HEAD")
+    assert cuts and pair.said("Conflict")
