@@ -1,7 +1,8 @@
 """The user's consent to what a repo's config asks of the host: per repo, and stored outside it."""
 
 import os
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -13,6 +14,21 @@ from spwn_env.spec import Spec
 
 VERSION = 1
 
+_SCRIPTS = (
+    ".sh",
+    ".bash",
+    ".zsh",
+    ".py",
+    ".js",
+    ".mjs",
+    ".cjs",
+    ".ts",
+    ".rb",
+    ".pl",
+    ".ps1",
+    ".mk",
+)
+
 
 class Consent(msgspec.Struct):
     """A stored format."""
@@ -20,8 +36,8 @@ class Consent(msgspec.Struct):
     version: int
     repo: str
     approved: list[str] = []
-    # Asks that stopped an `up`, kept for `approve`: it cannot learn an image's without an engine.
-    waiting: list[str] = []
+    # By worktree, what stopped its last `up`: `approve` cannot learn an image's asks by itself.
+    waiting: dict[str, list[str]] = {}
 
 
 def require(repo: Repo, spec: Spec, ask: Callable[[str], bool] | None) -> None:
@@ -39,16 +55,23 @@ def require(repo: Repo, spec: Spec, ask: Callable[[str], bool] | None) -> None:
 
 
 def pending(repo: Repo, spec: Spec) -> list[str]:
-    approved = _read(repo).approved if spec.asks else []
-    return [line for line in spec.asks if line not in approved]
+    """What is asked and not yet approved. A session can change the files under a recorded Spec."""
+    asks = [*spec.asks, *_host_scripts(repo, spec), *_swapped_for_links(spec)]
+    approved = _read(repo).approved if asks else []
+    return [line for line in asks if line not in approved]
 
 
 def waiting(repo: Repo) -> list[str]:
-    return _read(repo).waiting
+    consent = _read(repo)
+    return [line for line in consent.waiting.get(repo.worktree, []) if line not in consent.approved]
 
 
 def grant(repo: Repo, lines: Iterable[str]) -> None:
     _update(repo, approved=lines)
+
+
+def revoke(repo: Repo) -> None:
+    _path(repo).unlink(missing_ok=True)
 
 
 def describe(repo: Repo, lines: Iterable[str]) -> str:
@@ -59,6 +82,49 @@ def describe(repo: Repo, lines: Iterable[str]) -> str:
 def visible(line: str) -> str:
     """No part of what the user approves may hide behind a control character."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
+
+
+def mount_source(path: str) -> str:
+    """What is judged is what gets mounted. Docker Desktop knows its socket by one path alone."""
+    return path if path == "/var/run/docker.sock" else os.path.realpath(path)
+
+
+def _host_scripts(repo: Repo, spec: Spec) -> Iterator[str]:
+    """Consent to a host command covers the scripts that it names, as they were then."""
+    commands = (each for step in spec.steps if step.phase == "initialize" for each in step.commands)
+    arguments = [argument for command in commands for argument in command]
+    parts = (
+        part
+        for argument in arguments
+        for part in re.split(
+            r"""[\s;&|()<>"'`=]+|\$\{?PWD\}?/""", argument.replace(repo.worktree, ".")
+        )
+    )
+    quoted = (
+        each[1] for argument in arguments for each in re.findall(r"""(["'])(.+?)\1""", argument)
+    )
+    paths = (
+        Path(os.path.normpath(Path(repo.worktree, word))) for word in (*arguments, *parts, *quoted)
+    )
+    for path in dict.fromkeys(paths):
+        is_script = path.suffix in _SCRIPTS or "." not in path.name or os.access(path, os.X_OK)
+        if is_script and path.is_relative_to(repo.worktree) and os.path.isfile(path):
+            name = path.relative_to(repo.worktree)
+            content = files.digest(path.read_bytes())
+            yield f"run the script {name} on this machine (content {content})"
+
+
+def _swapped_for_links(spec: Spec) -> Iterator[str]:
+    """A Spec's mounts have no link in their path, and the engine would follow a new one."""
+    sources = [mount.source for mount in spec.mounts if mount.kind == "bind"]
+    model = spec.services.model if spec.services else {}
+    for service in model.get("services", {}).values():
+        sources += [each["source"] for each in service.get("volumes", []) if each["type"] == "bind"]
+    for kind in ("secrets", "configs"):
+        sources += [each["file"] for each in model.get(kind, {}).values() if "file" in each]
+    for source in sources:
+        if (real := mount_source(source)) != source:
+            yield f"mount {real}, to which {source} has become a link"
 
 
 def _path(repo: Repo) -> Path:
@@ -79,5 +145,8 @@ def _update(repo: Repo, approved: Iterable[str] = (), waiting: Iterable[str] = (
     with files.locked(_path(repo).parent):
         consent = _read(repo)
         consent.approved = list(dict.fromkeys([*consent.approved, *approved]))
-        consent.waiting = list(waiting)
+        kept = consent.waiting | {repo.worktree: list(waiting)}
+        consent.waiting = {
+            path: asks for path, asks in kept.items() if asks and os.path.isdir(path)
+        }
         files.write_atomically(_path(repo), msgspec.json.encode(consent))

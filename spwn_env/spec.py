@@ -1,7 +1,7 @@
 """What an environment should be. A Spec is stored in the record, so it holds no secret value,
 and its fields are a stored format: add them with a default, and never rename one."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -31,9 +31,10 @@ class Mount(Frozen, frozen=True):
 class Build(Frozen, frozen=True):
     dockerfile: str
     context: str
-    args: dict[str, str] = {}
+    args: dict[str, str] = {}  # may hold ${localEnv:…}
     target: str | None = None
     options: tuple[str, ...] = ()
+    cache_from: tuple[str, ...] = ()
 
 
 class Step(Frozen, frozen=True):
@@ -61,7 +62,17 @@ class Limits(Frozen, frozen=True):
 class Services(Frozen, frozen=True):
     files: tuple[str, ...]
     main: str | None = None  # the service that the session itself stands in for
-    only: tuple[str, ...] = ()  # empty: all
+    # The other services as approved: Compose's own JSON, with no name, port or network fixed.
+    model: dict[str, Any] = {}
+    builds: dict[str, Build] = {}
+    aliases: tuple[str, ...] = ()  # names under which the services reach the session
+    attached: tuple[str, ...] = ()  # services that share the session's localhost
+    ports: tuple[str, ...] = ()  # "service:port", each given a loopback port on the host
+
+
+class Features(Frozen, frozen=True):
+    options: dict[str, Any]  # by feature id
+    order: tuple[str, ...] = ()
 
 
 class Ssh(Frozen, frozen=True):
@@ -98,6 +109,9 @@ class Spec(Frozen, frozen=True):
     pass_env: tuple[str, ...] = ()
     # Values that still hold ${localEnv:…} or ${containerEnv:…}; see variables.py.
     late_env: dict[str, str] = {}
+    host_names: tuple[str, ...] = ()  # host variables that builds and services read
+    env_files: tuple[str, ...] = ()  # their values count as the host's; see variables.py
+    features: Features | None = None
     limits: Limits = Limits()
     steps: tuple[Step, ...] = ()
     cache: Cache | None = None
@@ -110,4 +124,6 @@ class Spec(Frozen, frozen=True):
     workspace_folder: str | None = None  # a second path inside that shows the worktree
     entrypoints: tuple[str, ...] = ()  # shell lines run as root when the container starts
     override_command: bool = True  # False: the image's own command runs too
+    entrypoint: Command | None = None  # these two replace the image's own
+    command: Command | None = None
     asks: tuple[str, ...] = ()  # what the repo's config asks of the host, a line each

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from shlex import quote
 
 _VARIABLE = r"\$\{(\w+)(?::([^:}]*)(?::([^}]*))?)?\}"
 _HOST = ("localEnv", "env")
@@ -24,6 +25,11 @@ def expand_host(text: str, host: Mapping[str, str]) -> str:
     return _each(text, lambda match: expand(match[0], host, {}) if match[1] in _HOST else None)
 
 
+def expand_known(text: str, container: Mapping[str, str]) -> str:
+    """Fill in those of the container's variables that `container` has."""
+    return _each(text, lambda m: container.get(m[2]) if m[1] == "containerEnv" else None)
+
+
 def expand_plain(text: str, values: Mapping[str, str]) -> str:
     """Fill in variables that take no argument, such as `${localWorkspaceFolder}`."""
     return _each(text, lambda match: values.get(match[1]) if match[2] is None else None)
@@ -38,6 +44,17 @@ def host_names(text: str) -> list[str]:
 def is_late(text: str) -> bool:
     """Whether `text` needs the host's or the container's environment."""
     return expand(text, {}, {}) != text
+
+
+def as_shell_word(text: str) -> str:
+    """`text` quoted for a shell on the host, which is left to fill in the host's variables."""
+    word, done = "", 0
+    for match in re.finditer(_VARIABLE, text):
+        if match[1] in _HOST and (match[2] or "").isidentifier():
+            default = re.sub(r'[$`"\\]', r"\\\g<0>", match[3] or "")
+            word += f'{quote(text[done : match.start()])}"${{{match[2]}-{default}}}"'
+            done = match.end()
+    return word + quote(text[done:])
 
 
 def _each(text: str, lookup: Callable[[re.Match[str]], str | None]) -> str:

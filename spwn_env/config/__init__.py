@@ -4,6 +4,7 @@ import os
 
 from msgspec.structs import replace
 
+from spwn_env.approval import mount_source
 from spwn_env.config import asks, layers
 from spwn_env.config.env_toml import IMAGE_SOURCES
 from spwn_env.config.layers import RepoLayer, Settings
@@ -19,24 +20,63 @@ class Config(Frozen, frozen=True):
     warnings: tuple[str, ...] = ()
 
 
-def load(repo: Repo, *, provider: str | None = None, image: str | None = None) -> Config:
-    chosen = layers.chosen(repo, provider, image)
+def load(
+    repo: Repo, *, provider: str | None = None, image: str | None = None, preview: bool = False
+) -> Config:
+    """A `preview` changes no file, and only warns of a missing one that `up` would need."""
+    chosen, defaults = layers.chosen(repo, provider, image), layers.users_defaults()
     if dockerfile := layers.in_checkouts(repo, ".spwn/env/Dockerfile"):
         chosen.append(RepoLayer(str(dockerfile), {"dockerfile": str(dockerfile)}, repo.worktree))
-    settings = Settings([*chosen, *layers.users_defaults()])
-    spec = _spec(repo, settings)
-    spec = replace(spec, asks=tuple(dict.fromkeys(asks.of_settings(repo, settings, spec))))
-    return Config(spec, settings.origins())
+    settings = Settings([*chosen, *defaults])
+    devcontainer, notes = _choose_devcontainer(repo, Settings(chosen), settings)
+    if not (devcontainer or settings.get("services.compose")):
+        return Config(_spec(repo, settings), settings.origins(), notes)
+
+    from spwn_env.config import settling
+
+    draft = settling.read(repo, settings, devcontainer, preview)
+    layer = RepoLayer(devcontainer or "", draft.settings, repo.worktree)
+    for each in chosen if devcontainer else ():
+        if not isinstance(each, layers.Override):  # a weaker file may have chosen another image
+            each.settings.pop("image", None)
+            each.settings.pop("dockerfile", None)
+    settings = Settings([*chosen, layer, *defaults])
+    spec = settling.merge(_spec(repo, settings), draft, settings, layer)
+    origins = settling.origins(draft) | settings.origins()
+    return Config(spec, origins, (*notes, *draft.ignored), tuple(draft.warnings))
 
 
 def with_image_metadata(spec: Spec, repo: Repo, label: str) -> Spec:
-    return spec
+    """`spec` on top of what an image's `devcontainer.metadata` label says."""
+    from spwn_env.config import image_label
+
+    return image_label.merge(spec, repo, label) if label.strip() else spec
+
+
+def _choose_devcontainer(
+    repo: Repo, chosen: Settings, settings: Settings
+) -> tuple[str | None, tuple[str, ...]]:
+    """The devcontainer.json to read, and a note on each that is passed over."""
+    # A flag or a variable swaps the image alone, and keeps the rest of the repo's description.
+    in_files = Settings(each for each in chosen.layers if not isinstance(each, layers.Override))
+    source = in_files.layer_of(*IMAGE_SOURCES)
+    found = layers.devcontainers(repo)
+    if source and "devcontainer" not in source.settings:
+        return None, tuple(f"{path}: {source.origin} chooses the image" for path in found[:1])
+    if found and not source:
+        others = found[1:] if os.path.dirname(found[0]).count("/.devcontainer/") else []
+        why = 'the first is used; choose with devcontainer = "…" in .spwn/env.toml'
+        return found[0], tuple(f"{path}: {why}" for path in others)
+    if not (named := settings.path("devcontainer")):
+        return None, ()
+    named = layers.located(repo, named)
+    return (os.path.join(named, "devcontainer.json") if os.path.isdir(named) else named), ()
 
 
 def _spec(repo: Repo, settings: Settings) -> Spec:
-    source = settings.layer_of(*IMAGE_SOURCES)
+    source = settings.layer_of("image", "dockerfile")
     provider = settings.get("provider", "docker")
-    return Spec(
+    spec = Spec(
         provider=provider,
         image=source.settings.get("image") if source else None,
         build=_build(repo, settings) if source and "dockerfile" in source.settings else None,
@@ -61,6 +101,7 @@ def _spec(repo: Repo, settings: Settings) -> Spec:
             node_selector=settings.table("kubernetes.node_selector"),
         ),
     )
+    return replace(spec, asks=tuple(dict.fromkeys(asks.of_settings(repo, settings, spec))))
 
 
 def _build(repo: Repo, settings: Settings) -> Build:
@@ -76,7 +117,7 @@ def _mounts(settings: Settings) -> tuple[Mount, ...]:
         source = layers.absolute(written.source, layer.base)
         in_home = written.source.startswith("~/")
         target = written.target or (os.path.normpath(written.source) if in_home else source)
-        mounts[target] = Mount(os.path.realpath(source), target, written.read_only)
+        mounts[target] = Mount(mount_source(source), target, written.read_only)
     return tuple(mounts.values())
 
 

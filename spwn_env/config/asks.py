@@ -11,7 +11,7 @@ from pathlib import Path
 
 from spwn_env.config.layers import Settings
 from spwn_env.repo import Repo
-from spwn_env.spec import Build, Mount, Spec
+from spwn_env.spec import Build, Command, Mount, Spec
 
 _PLACES = {
     "local": "run the session on this machine, with no container",
@@ -38,9 +38,8 @@ def of_settings(repo: Repo, settings: Settings, spec: Spec) -> Iterator[str]:
         yield f"run outside a container: {settings.get('setup.run')}"
     if spec.pass_env and settings.from_repo("pass_env"):
         yield from map(variable, spec.pass_env)
-    mounts = [line for each in spec.mounts for line in mount(repo, each)]
-    if mounts and settings.from_repo("mounts"):
-        yield from mounts
+    if spec.mounts and settings.from_repo("mounts"):
+        yield from (line for each in spec.mounts for line in mount(repo, each))
     builds = list(build(repo, spec.build)) if spec.build else []
     if builds and (settings.from_repo("dockerfile") or settings.from_repo("context")):
         yield from builds
@@ -51,15 +50,22 @@ def variable(name: str) -> str:
     return f"read the host variable {name}"
 
 
-def host_command(command: tuple[str, ...]) -> str:
-    line = command[2] if command[:2] == ("/bin/sh", "-c") and len(command) == 3 else None
-    return f"run on this machine: {line or shlex.join(command)}"
+def host_command(repo: Repo, command: Command) -> str:
+    words = [word.replace(repo.worktree, "${localWorkspaceFolder}") for word in command]
+    is_line = words[:2] == ["/bin/sh", "-c"] and len(words) == 3
+    return f"run on this machine: {words[2] if is_line else shlex.join(words)}"
+
+
+def container_option(word: str) -> str:
+    return f"start the container with {word}"
 
 
 def mount(repo: Repo, asked: Mount) -> Iterator[str]:
     mode = "read-only" if asked.read_only else "writable"
     if asked.kind == "volume" and asked.source and not asked.private:
         yield f"mount the engine's volume {asked.source} ({mode})"
+    elif asked.kind == "bind" and asked.source.endswith(("/docker.sock", "/podman.sock")):
+        yield f"mount the engine's socket {asked.source}, which gives full control of the machine"
     elif asked.kind == "bind":
         source = os.path.realpath(asked.source)
         if not within(source, repo.worktree) or not (asked.read_only or _unguarded(repo, source)):
@@ -84,10 +90,8 @@ def within(path: str, folder: str) -> bool:
 
 
 def in_repo(repo: Repo, path: str) -> bool:
-    """Whether `path` leads to the worktree, or is the main checkout's own description of one."""
     real = os.path.realpath(path)
-    described = (os.path.join(repo.main, folder) for folder in (".spwn", ".devcontainer"))
-    inside = any(within(real, folder) for folder in (repo.worktree, *described))
+    inside = within(real, repo.worktree) or within(real, repo.main)
     return inside and not within(real, repo.common_dir)
 
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from spwn_env.config import reading, values
+from spwn_env import reading
+from spwn_env.config import values
 from spwn_env.config.values import Invalid, distinct, many
 from spwn_env.errors import UsageError
 from spwn_env.spec import Mount

@@ -118,6 +118,19 @@ def in_checkouts(repo: Repo, relative: str) -> Path | None:
     return next(filter(os.path.lexists, candidates), None)
 
 
+def devcontainers(repo: Repo) -> list[str]:
+    """The repo's devcontainer.json files, in the order of the specification."""
+    for root in map(Path, (repo.worktree, repo.main)):
+        folder = root / ".devcontainer"
+        nested = (
+            [each / "devcontainer.json" for each in folder.iterdir()] if folder.is_dir() else []
+        )
+        candidates = (folder / "devcontainer.json", root / ".devcontainer.json", *sorted(nested))
+        if found := [str(path) for path in candidates if os.path.exists(path)]:
+            return found
+    return []
+
+
 def located(repo: Repo, path: str) -> str:
     """`path`, or the main checkout's file when it is one that the worktree lacks."""
     if not Path(path).is_relative_to(repo.worktree):

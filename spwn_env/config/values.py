@@ -45,6 +45,12 @@ def name(value: object) -> str:
     return word(value)
 
 
+def host_name(value: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]*", value):
+        raise expected("a service's name", value)
+    return value
+
+
 def variable(value: object) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", word(value)):
         shown = word(value).partition("=")[0]  # what follows may be a secret

@@ -1,0 +1,25 @@
+#!/bin/sh
+# ALLOW: the host names that pass, where *.example.org stands for its subdomains.
+# CLIENTS: the session's subnet. FORWARD: ports to pass in, as PORT:HOST:PORT.
+set -efu
+cd /tmp
+
+for name in $ALLOW; do
+  printf '%s\n' "$name"
+done | sed -e 's/\./\\./g' -e 's/^\*/[a-z0-9_.-]+/' -e 's/.*/^&\\.?$/' >allowed
+
+cat >tinyproxy.conf <<CONF
+Port 3128
+Allow $CLIENTS
+Filter "/tmp/allowed"
+FilterType ere
+FilterDefaultDeny Yes
+LogLevel Notice
+MaxClients 500
+Timeout 3600
+CONF
+
+for forward in $FORWARD; do
+  socat -t 3600 "TCP-LISTEN:${forward%%:*},fork,reuseaddr,backlog=128" "TCP:${forward#*:}" &
+done
+exec tinyproxy -d -c tinyproxy.conf

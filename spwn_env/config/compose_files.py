@@ -1,0 +1,210 @@
+"""Reading Compose files. Compose itself does that; we first see what it would read besides them.
+
+It then runs with no host variable but those that the files name, and the values of those, and of
+env files, are taken out of its answer again.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from spwn_env import env_files, files, process, reading, variables
+from spwn_env.config import asks, layers
+from spwn_env.config.draft import Draft
+from spwn_env.errors import UsageError
+
+_REFERENCE = r"\$\$|\$\{?([A-Za-z_][A-Za-z0-9_]*)"
+_SIMPLE_REFERENCE = r"\$(\w+)|\$\{(\w+)(?:(:?)-([^${}]*))?\}"
+# Where a secret may stand. Elsewhere a value decides what is mounted or run, and must be judged.
+_FREE_TEXT = ("environment", "command", "entrypoint", "test", "args", "labels", "content")
+_SHORTEST_SECRET = 6
+_INSTALL = "Install Docker Compose 2.20 or later: https://docs.docker.com/compose/install/"
+
+
+class Missing(UsageError):
+    """A file or a program is not there, which is no fault of the Compose file."""
+
+
+class Reader:
+    def __init__(self, draft: Draft, paths: Sequence[str], copies: tuple[str, ...]) -> None:
+        self.draft = draft
+        self.paths = paths
+        self.copies = copies
+        self.project = os.path.dirname(paths[0])
+        self.dotenv = layers.located(draft.repo, os.path.join(self.project, ".env"))
+        self.texts: dict[str, str] = {}  # of every file that Compose will read
+        self.names: set[str] = set()  # every variable that they name
+        self.defaults: dict[str, str] = {}  # a name in .env -> its alias
+
+    def model(self) -> Any:
+        """Compose's JSON with `$$` undone, and ${localEnv:…} in place of each withheld value."""
+        if os.path.isfile(self.dotenv):
+            self.defaults = self._env_file(self.dotenv)
+        for path in self.paths:
+            self._scan(path, self.project)
+        host = {name: os.environ[name] for name in sorted(self.names) if name in os.environ}
+        host.pop("PWD", None)
+        self.draft.read_host(host)
+        withheld = {**env_files.values(self.draft.env_files), **host}
+
+        key = files.digest(repr((self.paths, self.texts, withheld, self.draft.env_files)))
+        cached = files.cache_dir() / "compose" / f"{files.digest(*self.paths)}.json"
+        with suppress(OSError, ValueError, KeyError):
+            return json.loads(cached.read_bytes())[key]
+        secrets = {v: name for name, v in withheld.items() if len(v) >= _SHORTEST_SECRET}
+        model = _withhold(self._ask_compose(host, secrets), secrets)
+        if not self.draft.preview:  # starting Compose takes longer than all the rest of an `up`
+            files.private_dir(cached.parent)
+            files.write_atomically(cached, json.dumps({key: model}))
+        return model
+
+    def _ask_compose(self, host: dict[str, str], secrets: dict[str, str]) -> Any:
+        if not (docker := process.find("docker")):
+            raise Missing("`docker` is not on PATH, so Compose files cannot be read.", _INSTALL)
+        dotenv = self.dotenv if os.path.isfile(self.dotenv) else os.devnull
+        argv = [docker, "compose", "--project-name=spwn-env", f"--env-file={dotenv}", "--profile=*"]
+        argv += [*(f"--file={path}" for path in self.paths), "config", "--format=json"]
+        own = {name: os.environ[name] for name in ("HOME", "DOCKER_CONFIG") if name in os.environ}
+        env = {**own, **host, "PWD": self.project}
+        answer = process.run(argv, env=env, cwd="/", timeout=60)
+        if answer.returncode == 0:
+            return json.loads(answer.stdout)
+        if process.run([docker, "compose", "version"], timeout=30).returncode:
+            raise Missing("`docker compose` is not installed.", _INSTALL)
+        said = answer.stderr.decode(errors="replace").splitlines()
+        cause = _aliased(" ".join(e for e in said if "level=warning" not in e), secrets)
+        raise reading.malformed(self.paths[-1], None, cause[-1000:])
+
+    def _scan(self, path: str, base: str) -> None:
+        if path in self.texts:
+            return
+        if not os.path.exists(path):
+            raise Missing(f"The Compose file {path} is missing.", "Add it, or correct its path.")
+        self.draft.asks.extend(asks.read(self.draft.repo, path))
+        self.texts[path] = reading.read_text(Path(path))
+        for key, node in _entries(path, self.texts[path]):
+            if isinstance(node, yaml.ScalarNode):
+                self.names.update(filter(None, re.findall(_REFERENCE, node.value)))
+            if key in ("environment", "args"):
+                self.names.update(_bare_names(node))
+            elif key in ("env_file", "label_file"):
+                for each in self._paths(path, base, node, "path"):
+                    self._env_file(each)
+            elif key == "extends" and isinstance(node, yaml.MappingNode):
+                for each in self._paths(path, base, node, "file"):
+                    self._scan(each, os.path.dirname(each))
+            elif key == "include":
+                self._include(path, base, node)
+
+    def _include(self, path: str, base: str, node: yaml.Node) -> None:
+        for entry in node.value if isinstance(node, yaml.SequenceNode) else ():
+            included = list(self._paths(path, base, entry, "path"))
+            folders = [os.path.dirname(each) for each in included]
+            if isinstance(entry, yaml.MappingNode):
+                folders[:0] = self._paths(path, base, entry, "project_directory")
+            for each in included:
+                self._env_file(os.path.join(folders[0], ".env"))
+                self._scan(each, folders[0])
+
+    def _paths(self, path: str, base: str, node: yaml.Node, key: str) -> Iterator[str]:
+        """The paths of a string, of a list, or of a mapping's `key`."""
+        if isinstance(node, yaml.SequenceNode):
+            for each in node.value:
+                yield from self._paths(path, base, each, key)
+        elif isinstance(node, yaml.MappingNode):
+            for name, each in node.value:
+                if name.value == key or (name.value == "<<"):
+                    yield from self._paths(path, base, each, key)
+        elif node.value:
+            written = node.value
+            if path in self.paths:  # another file's variables may come from elsewhere
+                written = re.sub(_SIMPLE_REFERENCE, self._interpolate, written)
+            if "$" in written:
+                cause = f"spwn-env cannot tell which file {node.value} is."
+                raise reading.malformed(path, node.start_mark.line + 1, cause, "Write its path.")
+            yield layers.absolute(written, base)
+
+    def _interpolate(self, match: re.Match[str]) -> str:
+        name = match[1] or match[2]
+        value = self.project if name == "PWD" else os.environ.get(name)
+        if value is None and name in self.defaults:
+            value = env_files.read(self.dotenv)[name]
+        return (match[4] or "") if value is None or (match[3] and not value) else value
+
+    def _env_file(self, path: str) -> dict[str, str]:
+        """Returns the aliases of its names."""
+        if not os.path.exists(path):
+            if layers.located(self.draft.repo, path) != path:
+                relative = os.path.relpath(path, self.draft.repo.worktree)
+                remedy = f'Add copy = ["{relative}"] to .spwn/env.toml.'
+                raise Missing(f"The env file {relative} is only in the main checkout.", remedy)
+            return {}  # Compose knows whether it is required
+        index = self.draft.add_env_file(path)
+        self.texts[path] = reading.read_text(Path(path))
+        found = env_files.read(path)
+        self.names.update(name for name, value in found.items() if value is None)
+        said = " ".join(filter(None, found.values()))
+        self.names.update(filter(None, re.findall(_REFERENCE, said)))
+        return {name: env_files.alias(index, name) for name in found}
+
+
+def _entries(path: str, text: str) -> Iterator[tuple[object, yaml.Node]]:
+    """Every node, with the key that it is under. Anchors are read once, however often used."""
+    try:
+        level = [(None, node) for node in yaml.compose_all(text, yaml.BaseLoader)]
+    except RecursionError:
+        raise reading.too_deep(path) from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else None
+        raise reading.malformed(path, line, f"{error.problem}.") from None
+    except yaml.YAMLError as error:
+        raise reading.malformed(path, None, str(error).splitlines()[0]) from None
+    seen = set()
+    for _depth in range(reading.DEEPEST + 1):
+        below: list[Any] = []
+        for _, node in level:
+            if id(node) not in seen and isinstance(node, yaml.CollectionNode):
+                is_map = isinstance(node, yaml.MappingNode)
+                below += [(e[0].value, e[1]) if is_map else (None, e) for e in node.value]
+            seen.add(id(node))
+        if not below:
+            return
+        yield from (level := below)
+    raise reading.too_deep(path)
+
+
+def _bare_names(node: yaml.Node) -> Iterator[str]:
+    """Variables that are listed with no value, which Compose then takes from the host."""
+    if isinstance(node, yaml.MappingNode):
+        names = [name for name, value in node.value if value.value in ("", "null", "~")]
+    else:
+        names = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    return (name.value for name in names if str(name.value).isidentifier())
+
+
+def _withhold(value: Any, secrets: dict[str, str], keys: tuple[str, ...] = ()) -> Any:
+    if isinstance(value, dict):
+        return {key: _withhold(each, secrets, (*keys, key)) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_withhold(each, secrets, keys) for each in value]
+    if not isinstance(value, str):
+        return value
+    text = value.replace("$$", "$")
+    if variables.is_late(text):  # it would be filled in after it had been judged
+        raise UsageError(
+            f"{'.'.join(keys)} holds a devcontainer variable, which Compose files cannot use.",
+            "Write ${NAME} in its place.",
+        )
+    is_free = any(key in _FREE_TEXT for key in keys[2:4])
+    return _aliased(text, secrets) if is_free else text
+
+
+def _aliased(text: str, secrets: dict[str, str]) -> str:
+    any_secret = "|".join(map(re.escape, sorted(secrets, key=len, reverse=True))) or "(?!)"
+    return re.sub(any_secret, lambda match: f"${{localEnv:{secrets[match[0]]}}}", text)

@@ -1,0 +1,184 @@
+"""Arguments of `docker run`, as a devcontainer.json gives them."""
+
+import csv
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+from spwn_env import env_files
+from spwn_env.approval import mount_source
+from spwn_env.config import asks, layers, values
+from spwn_env.config.draft import Draft
+from spwn_env.config.values import Invalid
+from spwn_env.errors import UsageError
+from spwn_env.spec import Mount
+
+_SHORT = {
+    **{"e": "env", "v": "volume", "p": "publish", "u": "user", "m": "memory", "w": "workdir"},
+    **{"h": "hostname", "l": "label", "c": "cpu-shares", "a": "attach", "P": "publish-all"},
+}
+_SYNONYMS = {"net": "network", "net-alias": "network-alias"}
+_LIMITS = {
+    "memory": ("limits.memory", values.size),
+    "cpus": ("limits.cpus", values.number),
+    "pids-limit": ("limits.pids", values.whole),
+}
+# spwn-env names, labels, starts and removes the container itself.
+_OURS = (
+    *("name", "rm", "init", "interactive", "tty", "detach", "attach", "restart", "workdir", "pull"),
+    *("label", "label-file", "cidfile", "entrypoint", "publish-all", "sig-proxy", "detach-keys"),
+)
+# Any other flag waits for approval, so a flag that Docker adds later does too.
+_HARMLESS = (
+    *("cap-drop", "shm-size", "ulimit", "hostname", "domainname", "platform", "add-host", "expose"),
+    *("dns", "dns-search", "dns-option", "stop-signal", "stop-timeout", "cpuset-cpus"),
+    *("cpu-shares", "memory-reservation", "no-healthcheck"),
+)
+_OWN_NETWORKS = ("--network=none", "--network=bridge", "--network=default")
+NO_NEW_PRIVILEGES = re.compile("no-new-privileges([:=]true)?")
+
+
+def read(draft: Draft, words: Sequence[str]) -> None:
+    for flag, value in _flags(words):
+        if flag in _OURS:
+            draft.ignore(f"runArgs --{flag}", "spwn-env decides this for each session")
+        elif value is None:
+            add(draft, flag)
+        elif flag == "env":
+            name, equals, text = value.partition("=")
+            draft.set_env(values.variable(name), text if equals else f"${{localEnv:{name}}}")
+        elif flag == "env-file":
+            _env_file(draft, layers.absolute(draft.now(value), draft.repo.worktree))
+        elif flag in ("mount", "volume", "tmpfs"):
+            add_mount(
+                draft, {"mount": mount_fields, "volume": _volume, "tmpfs": _tmpfs}[flag](value)
+            )
+        elif flag == "publish":
+            publish(draft, draft.now(value))
+        elif flag == "user":
+            set_user(draft, draft.now(value))
+        elif flag in _LIMITS:
+            limit(draft, flag, draft.now(value))
+        else:
+            add(draft, flag, draft.now(value))
+
+
+def add(draft: Draft, flag: str, value: str | None = None) -> None:
+    """One word for each, so that a value can never be taken for a flag or for the image."""
+    word = f"--{flag}" if value is None else f"--{flag}={value}"
+    draft.run_args.append(word)
+    tightens = flag == "security-opt" and NO_NEW_PRIVILEGES.fullmatch(value or "")
+    if flag not in _HARMLESS and not tightens and word not in _OWN_NETWORKS:
+        draft.asks.append(asks.container_option(word))
+
+
+def limit(draft: Draft, flag: str, value: object) -> None:
+    key, read_value = _LIMITS[flag]
+    if str(value) not in ("0", "-1"):  # Docker's words for no limit
+        draft.settings[key] = read_value(value)
+
+
+def set_user(draft: Draft, written: str) -> None:
+    if user := written.partition(":")[0].strip():
+        draft.settings["user"] = values.name(user)
+
+
+def publish(draft: Draft, written: str) -> None:
+    inside, _, protocol = written.rpartition(":")[2].partition("/")
+    first, _, last = inside.partition("-")
+    ports = range(values.port(first), values.port(last or first) + 1)
+    if protocol not in ("", "tcp") or len(ports) > 32:
+        draft.ignore(f"port {written}", "only TCP ports are published, 32 at most", warn=True)
+    else:
+        draft.ports.extend(ports)
+
+
+def mount_fields(written: object) -> dict[str, str]:
+    """The fields of a `--mount` string, or of a devcontainer's mount object."""
+    if isinstance(written, dict):
+        return {key.lower(): values.text(each) for key, each in values.table(written).items()}
+    try:
+        entries = next(csv.reader([values.word(written)], skipinitialspace=True))
+    except csv.Error:
+        raise values.expected('"source=…,target=…,type=…"', written) from None
+    pairs = (entry.partition("=") for entry in entries if entry.strip())
+    return {
+        key.strip().lower(): value.strip() if equals else "true" for key, equals, value in pairs
+    }
+
+
+def add_mount(draft: Draft, fields: dict[str, str]) -> None:
+    if mount := to_mount(draft, fields):
+        draft.add_mount(mount)
+
+
+def to_mount(draft: Draft, fields: dict[str, str]) -> Mount | None:
+    def take(*names: str) -> str:
+        return draft.now(next((fields[name] for name in names if name in fields), ""))
+
+    source, target = take("source", "src"), take("target", "destination", "dst")
+    read_only = take("readonly", "ro").lower() not in ("", "false", "0")
+    kind = take("type").lower() or "volume"
+    if not target.startswith("/"):
+        raise values.expected("a mount with an absolute target", target)
+    target = "/" + os.path.normpath(target).lstrip("/")
+    known = ("source", "src", "target", "destination", "dst", "readonly", "ro", "type")
+    for option in sorted(fields.keys() - {*known, "consistency"}):
+        draft.ignore(f"{option} of the mount at {target}", "mount options are not passed on")
+    if kind == "tmpfs":
+        return Mount("", target, read_only, "tmpfs")
+    if kind == "volume":
+        if not re.fullmatch(r"[\w.-]*", source):
+            raise values.expected("a volume's name (a folder needs type=bind)", source)
+        # A name made from a variable, such as ${devcontainerId}, is meant for one workspace.
+        is_shared = bool(source) and source in draft.text
+        return Mount(source, target, read_only, "volume", private=not is_shared)
+    if kind != "bind":
+        raise values.expected("a mount of type bind, volume or tmpfs", kind)
+    if not source:
+        draft.ignore(f"the mount at {target}", "its source is empty", warn=True)
+        return None
+    return Mount(mount_source(layers.absolute(source, draft.repo.worktree)), target, read_only)
+
+
+def _volume(written: str) -> dict[str, str]:
+    parts = re.split(r":(?![^{]*\})", written)  # not the colons of ${localEnv:HOME}
+    if len(parts) == 1:
+        return {"target": written}
+    is_path = re.match(r"[/.~]|\$\{(localEnv|env):", parts[0])
+    read_only = "ro" in "".join(parts[2:]).split(",")
+    kind = "bind" if is_path else "volume"
+    return {"type": kind, "source": parts[0], "target": parts[1], "readonly": str(read_only)}
+
+
+def _tmpfs(written: str) -> dict[str, str]:
+    return {"type": "tmpfs", "target": written.partition(":")[0]}
+
+
+def _env_file(draft: Draft, path: str) -> None:
+    path = layers.located(draft.repo, path)
+    if not os.path.exists(path):
+        draft.cannot_read(UsageError(f"The env file {path} is missing.", "Create it."))
+        return
+    index = draft.add_env_file(path)
+    for name, value in env_files.read(path, strict=True).items():
+        source = name if value is None else env_files.alias(index, name)
+        draft.set_env(name, f"${{localEnv:{source}}}")
+
+
+def _flags(words: Sequence[str]) -> Iterator[tuple[str, str | None]]:
+    """Each flag by its long name. With no image among them, a bare word can only be a value."""
+    left = [word for word in reversed(words) if word.strip()]
+    while left:
+        word = left.pop().lstrip()
+        if long := re.fullmatch(r"(?s)--([a-z][a-z0-9-]*)(?:[= ](.*))?", word):
+            flag, value = _SYNONYMS.get(long[1], long[1]), long[2]
+        elif re.fullmatch("-[itd]+", word):
+            flag, value = "tty", None
+        elif (short := re.fullmatch(r"(?s)-[itd]*(\w)[= ]?(.+)?", word)) and short[1] in _SHORT:
+            flag, value = _SHORT[short[1]], short[2]
+        else:
+            raise Invalid(f"has {word[:80]!r} where a flag of `docker run` should be")
+        if value is None and left and not re.match(r"\s*-\D", left[-1]):
+            value = left.pop()
+        yield flag, value

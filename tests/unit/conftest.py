@@ -1,0 +1,1 @@
+from tests.support.checkout import checkout  # noqa: F401
