@@ -19,7 +19,7 @@ MaxClients 500
 Timeout 3600
 CONF
 
-for forward in $FORWARD; do
-  socat -t 3600 "TCP-LISTEN:${forward%%:*},fork,reuseaddr,backlog=128" "TCP:${forward#*:}" &
+for route in $FORWARD; do
+  socat -t 3600 "TCP-LISTEN:${route%%:*},fork,reuseaddr,backlog=128" "TCP:${route#*:}" &
 done
 exec tinyproxy -d -c tinyproxy.conf
