@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -36,7 +37,8 @@ class Record(msgspec.Struct, kw_only=True):
     created: float
     repo: Repo | None = None
     spec: Spec | None = None  # the approved config, which a revival uses
-    made_from: dict[str, str] = {}  # what the environment was made from; empty until it exists
+    made_from: dict[str, str] = {}  # the provider's Plan, such as the image's id
+    stage: Literal["planned", "creating", "created"] = "planned"
     done: list[str] = []  # the steps that have succeeded in this environment
     shell: str = "/bin/sh"
     ports: dict[str, str] = {}  # a port inside -> its URL on the host
@@ -55,6 +57,9 @@ class Session:
         self.record_path = folder / "record.json"
         self.log = folder / "log"  # build and setup output, for `spwn-env logs`
         self.run_dir = folder / "run"  # one file per running command; the session can write here
+        self.panes_dir = folder / "panes"  # one pipe per open pane
+        self.scripts_dir = folder / "session"  # what starts a command inside
+        self.predecessor = folder / "predecessor"  # names the container of spwn's example hook
 
     @classmethod
     def named(cls, id: str) -> "Session":
@@ -92,23 +97,52 @@ class Session:
         return self.record.repo
 
     def load(self) -> bool:
-        """Read the record. False when it is missing or damaged."""
+        """Read the record, or its spare copy. False when both are missing or damaged."""
+        for path in self._copies:
+            with suppress(FileNotFoundError):
+                if self.adopt(path.read_bytes()):
+                    return True
+        return False
+
+    def adopt(self, stored: bytes | str) -> bool:
+        """Take `stored` as the record, unless it is damaged."""
         try:
-            raw = msgspec.json.decode(self.record_path.read_bytes())
-            version = raw["version"]
-            if version > RECORD_VERSION:
+            raw = msgspec.json.decode(stored)
+            if raw["version"] > RECORD_VERSION:
                 raise SpwnEnvError(
-                    f"{self.record_path} was written by a newer spwn-env (format {version}).",
+                    f"{self.record_path} was written by a newer spwn-env.",
                     "Upgrade spwn-env. The session is untouched.",
                 )
             self.record = msgspec.convert(raw, Record)
-        except (FileNotFoundError, msgspec.MsgspecError, KeyError, TypeError, ValueError):
+        except (msgspec.MsgspecError, KeyError, TypeError, ValueError):
             return False
         self.id = self.record.id
         return True
 
     def save(self) -> None:
-        files.write_atomically(self.record_path, msgspec.json.encode(self.record))
+        try:
+            stored = msgspec.json.encode(self.record)
+        except UnicodeEncodeError as error:
+            raise UsageError(f"{error.object!r} is not valid UTF-8.", "Rename it.") from None
+        for path in self._copies:
+            files.write_atomically(path, stored)
+
+    def keep(self) -> None:
+        """It lasts until `down`, even if a host's hook made it to expire when idle."""
+        (self.folder / "expires").unlink(missing_ok=True)
+
+    def open_panes(self) -> int:
+        """How many commands run through the launcher now."""
+        count = 0
+        for pipe in self.panes_dir.glob("*x"):
+            with suppress(OSError):  # opens only while the pane's watcher reads it
+                os.close(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK))
+                count += 1
+        return count
+
+    @property
+    def _copies(self) -> tuple[Path, Path]:
+        return self.record_path, self.folder / "record.spare"
 
 
 def sessions_dir() -> Path:

@@ -24,8 +24,9 @@ class Observation(NamedTuple):
 
 
 class Plan(NamedTuple):
-    spec: Spec  # with what the image adds; its `asks` are approved before anything is created
+    spec: Spec  # its `asks` are approved before anything is created
     made_from: Mapping[str, str]  # such as {"image": id}; a changed value makes a new environment
+    image_metadata: str = ""  # the image's devcontainer.metadata label, to merge into the Spec
 
 
 class Provider(ABC):
@@ -67,8 +68,13 @@ class Provider(ABC):
     def launcher(self) -> str:
         """The text of the script that enters the environment; see launcher.py."""
 
-    def refresh(self) -> None:  # noqa: B027
-        """Mend what can go wrong while the environment runs. Called on a healthy one: be quick."""
+    def refresh(self) -> str | None:
+        """Mend what can go wrong while the environment runs. Called on a healthy one: be quick.
+        Returns a `why` when that takes a `start`."""
+        return None
+
+    def after_steps(self) -> None:  # noqa: B027
+        """Called when setup steps have run, whether or not they passed."""
 
 
 def kind_of(spec: Spec) -> str:

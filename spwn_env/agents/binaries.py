@@ -1,0 +1,45 @@
+"""Finding an agent's program that runs on a given Linux."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from spwn_env import process
+from spwn_env.agents import CLAUDE, Agent, claude
+
+_ELF_MACHINES = {b"\x3e\x00": "x64", b"\xb7\x00": "arm64"}
+_ARCHES = {"x86_64": "x64", "amd64": "x64", "aarch64": "arm64", "arm64": "arm64"}
+
+
+class Platform(NamedTuple):
+    machine: str  # as `uname -m` prints it
+    libc: str  # "glibc", "musl" or "none"
+
+
+def on_host(agent: Agent) -> Path | None:
+    usual = (Path.home() / ".local/bin" / agent.name, agent.host_folder / "local" / agent.name)
+    found = process.find(agent.name) or next(filter(os.path.isfile, usual), None)
+    return Path(found).resolve() if found else None
+
+
+def binary_for(agent: Agent, platform: Platform) -> Path | None:
+    """The host's own program if it runs there. Else, for a Claude user, the build that does."""
+    arch = _ARCHES.get(platform.machine)
+    host = on_host(agent)
+    if host and _needs(host) in ((arch, platform.libc), (arch, "none")):
+        return host
+    if agent is CLAUDE and arch and platform.libc != "none" and (host or claude.is_used()):
+        from spwn_env.agents.download import claude_build
+
+        return claude_build(f"linux-{arch}{'-musl' if platform.libc == 'musl' else ''}", host)
+    return None
+
+
+def _needs(program: Path) -> tuple[str, str] | None:
+    """The processor and the C library of a Linux program."""
+    with open(program, "rb") as file:
+        head = file.read(4096)  # the loader's path follows the headers
+    if not head.startswith(b"\x7fELF"):
+        return None
+    libc = "musl" if b"/ld-musl-" in head else "glibc" if b"/ld-linux-" in head else "none"
+    return _ELF_MACHINES.get(head[18:20], "other"), "nix" if b"/nix/store/" in head else libc

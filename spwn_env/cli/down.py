@@ -1,0 +1,42 @@
+"""Remove a session's environment. The worktree stays."""
+
+import argparse
+
+from spwn_env import lifecycle, output
+from spwn_env.cli import common
+from spwn_env.errors import UsageError
+from spwn_env.hosts import spwn
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "id", nargs="?", help="default: from SPWN_EXEC, SPWN_TERMINAL_ID or this worktree"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    prefix = spwn.stored_prefix() if args.id is None else []
+    if name := spwn.shell_example_container(prefix):
+        _remove_example_container(name)
+        if not spwn.in_hook():
+            return 0
+    elif args.id is None and spwn.has_foreign_prefix() and not spwn.in_hook():
+        raise UsageError(
+            "SPWN_EXEC is not a prefix of spwn-env's, so nothing was removed.",
+            "Name the session: `spwn-env down ID`.",
+        )
+    session = common.find_session(args.id)
+    if session.predecessor.exists():
+        _remove_example_container(session.predecessor.read_text())
+    if lifecycle.down(session):
+        output.say(f"removed {session.id}")
+    elif not name:
+        output.say(f"{session.id} has no environment")
+    return 0
+
+
+def _remove_example_container(name: str) -> None:
+    from spwn_env.providers.docker import shell_example
+
+    if shell_example.remove(name):
+        output.say(f"removed {name}")

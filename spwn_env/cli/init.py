@@ -1,0 +1,28 @@
+"""Install a host's hooks in this repo, or for all your repos. Safe to repeat."""
+
+import argparse
+import os
+from importlib import import_module
+from pathlib import Path
+
+from spwn_env import output
+from spwn_env.repo import find_repo
+
+HOSTS = ("spwn", "claude", "wave", "paddock")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--host", choices=HOSTS, default="spwn", help="default: spwn")
+    parser.add_argument("--global", dest="everywhere", action="store_true", help="for all repos")
+    parser.add_argument("--remove", action="store_true", help="take the hooks out again")
+
+
+def run(args: argparse.Namespace) -> int:
+    root = None if args.everywhere else Path(find_repo(os.getcwd()).worktree)
+    lines = import_module(f"spwn_env.hosts.{args.host}").init(root, remove=args.remove)
+    if root and not args.remove:
+        from spwn_env.lockfiles import proposal
+
+        lines += proposal(root)
+    print(output.harmless("\n".join(lines)))
+    return 0

@@ -1,0 +1,20 @@
+"""Called by a launcher that could not enter: mend its environment."""
+
+import argparse
+import os
+from pathlib import Path
+
+from spwn_env import lifecycle
+from spwn_env.errors import SpwnEnvError
+from spwn_env.state import Session
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path)
+
+
+def run(args: argparse.Namespace) -> int:
+    if os.environ.get("SPWN_ENV_STEP"):  # our caller's caller holds the lock
+        raise SpwnEnvError("The environment went away during setup.", "Try again.")
+    lifecycle.revive(Session(args.folder))
+    return 0

@@ -1,0 +1,62 @@
+"""Make the session's environment match its config, and report the way in."""
+
+import argparse
+import os
+import shlex
+
+from spwn_env import launcher, lifecycle, output
+from spwn_env.cli import common
+from spwn_env.hosts import spwn
+from spwn_env.state import Session
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--id", help="the session (default: the hook's, else this worktree's)")
+    parser.add_argument("--provider", help="docker, local, ssh or kubernetes")
+    parser.add_argument("--image", help="the image, in place of the config's")
+    parser.add_argument("--rebuild", action="store_true", help="make a new one in any case")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    session = common.find_session(args.id or os.environ.get("SPWN_TERMINAL_ID") or args.id)
+    # First of all: with no prefix, spwn would run the session on the host.
+    for_spwn = not args.json and (spwn.in_hook() or not os.isatty(1))
+    if for_spwn:
+        spwn.report_prefixes(session)
+    request = common.request_here(args.provider, args.image)
+    try:
+        lifecycle.up(session, request, rebuild=args.rebuild, ask=common.asker())
+    finally:
+        _note_predecessor(session)
+    session.keep()
+    if args.json:
+        common.print_json(_summary(session))
+        return 0
+    if for_spwn:
+        spwn.report_programs(session)
+    output.say(f"{session.id} is ready ({session.spec.provider})")
+    for port, url in session.record.ports.items():
+        output.say(f"port {port} is at {url}")
+    return 0
+
+
+def _note_predecessor(session: Session) -> None:
+    """Our prefix replaces the only trace of a container that spwn's example hook made."""
+    name = spwn.shell_example_container(spwn.stored_prefix())
+    if name and session.folder.is_dir():
+        session.predecessor.write_text(name)
+
+
+def _summary(session: Session) -> dict[str, object]:
+    return {
+        "id": session.id,
+        "provider": session.spec.provider,
+        "status": "running",
+        "worktree": session.repo.worktree,
+        "ports": session.record.ports,
+        "exec": shlex.join(launcher.prefix(session, tty=True)),
+        "execHeadless": shlex.join(launcher.prefix(session, tty=False)),
+        "execShell": session.record.shell,
+        "execBin": session.spec.agent_bin,
+    }

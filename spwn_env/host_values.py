@@ -1,0 +1,120 @@
+"""The host's variables that a session is given: `pass_env`, ${localEnv:…} and agents' tokens.
+
+A revival starts from a pane, which lacks the hook's variables, and no secret may reach the disk.
+So they are kept in memory (/dev/shm), until `down` or a reboot. macOS has no such place.
+"""
+
+import os
+import stat
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from shlex import quote
+
+from spwn_env import files, launcher, output, variables
+from spwn_env.agents import agents_in_use
+from spwn_env.spec import Spec
+from spwn_env.state import Session
+
+VARIABLE = "SPWN_ENV_VALUES"  # carries them all, as shell text, by name and never in an argv
+STORE = Path(f"/dev/shm/spwn-env-{os.getuid()}")
+
+
+def remember(session: Session, spec: Spec | None) -> None:
+    """Keep the present values. One that is not set now keeps what it had."""
+    present = {name: os.environ[name] for name in _names(spec) if name in os.environ}
+    known = _recall(session)
+    if {**known, **present} != known:
+        text = "\0".join(f"{name}={value}" for name, value in {**known, **present}.items())
+        _write(STORE / session.name, text)
+
+
+def resolve(
+    session: Session, container: Mapping[str, str] | None = None, *, agents: bool = True
+) -> dict[str, str]:
+    """The variables to set inside whose values come from the host."""
+    spec = session.spec
+    host = {**os.environ, **_recall(session)}
+    output.hide(host[name] for name in _names(spec) if name in host and _looks_secret(host[name]))
+    passed = (*(_names(None) if agents else ()), *spec.pass_env)
+    values = {name: host[name] for name in passed if name in host and name not in spec.env}
+    for name, text in spec.late_env.items():
+        if variables.host_names(text):
+            values[name] = variables.expand(text, host, container or {})
+    return values
+
+
+def literal(spec: Spec, container: Mapping[str, str]) -> dict[str, str]:
+    """The rest of the config's variables, which may be written down."""
+    known = {**container, **spec.env}
+    late = {name: text for name, text in spec.late_env.items() if not variables.host_names(text)}
+    return {**spec.env, **{name: variables.expand(text, {}, known) for name, text in late.items()}}
+
+
+def secrets(session: Session) -> list[str]:
+    """The values that must not be found in anything that outlives the session."""
+    host = {**os.environ, **_recall(session)}
+    lines = (line for name in _names(session.spec) for line in host.get(name, "").splitlines())
+    return [line for line in lines if _looks_secret(line)]
+
+
+def unset(session: Session) -> list[str]:
+    known = _recall(session)
+    return [name for name in session.spec.pass_env if name not in known and name not in os.environ]
+
+
+def publish(session: Session, values: Mapping[str, str]) -> None:
+    """Let the launcher give `values` to each new command, so a new token needs no rebuild."""
+    if values:
+        _write(script_path(session), f"export {VARIABLE}={quote(launcher.exports(values))}\n")
+    else:
+        _remove(script_path(session))
+
+
+def script_path(session: Session) -> Path:
+    return STORE / f"{session.name}.sh"
+
+
+def forget(session: Session) -> None:
+    _remove(STORE / session.name)
+    _remove(script_path(session))
+
+
+def _names(spec: Spec | None) -> list[str]:
+    agents = [name for agent in agents_in_use() for name in agent.variables]
+    if spec is None:
+        return agents
+    late = (name for text in spec.late_env.values() for name in variables.host_names(text))
+    return [*agents, *spec.pass_env, *late]
+
+
+def _looks_secret(value: str) -> bool:
+    """Words such as "production", and paths, turn up everywhere."""
+    is_word = value.isalpha() and value.islower() and len(value) < 12
+    return len(value) >= 6 and not is_word and not (value[0] == "/" and os.path.exists(value))
+
+
+def _store_is_ours() -> bool:
+    try:
+        found = STORE.lstat()
+    except OSError:
+        return False
+    return found.st_uid == os.getuid() and found.st_mode == stat.S_IFDIR | 0o700
+
+
+def _recall(session: Session) -> dict[str, str]:
+    path = STORE / session.name
+    text = os.fsdecode(path.read_bytes()) if _store_is_ours() and path.exists() else ""
+    return {name: value for name, _, value in (e.partition("=") for e in text.split("\0") if e)}
+
+
+def _write(path: Path, text: str) -> None:
+    with suppress(OSError):
+        STORE.mkdir(mode=0o700)
+    if _store_is_ours():
+        files.write_atomically(path, text)
+
+
+def _remove(path: Path) -> None:
+    if _store_is_ours():
+        path.unlink(missing_ok=True)

@@ -1,0 +1,257 @@
+"""Up, revive and down: the only code that knows the order of things.
+
+The launcher is the `pending` one whenever the environment is not wholly ready, so a pane that
+opens then, or after a kill, waits for the lock and finishes the job.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+from msgspec import structs
+
+from spwn_env import files, host_values, launcher, output, steps
+from spwn_env.errors import SpwnEnvError, Unreachable, UsageError
+from spwn_env.providers import Provider, kind_of, provider_for
+from spwn_env.repo import Repo, find_repo
+from spwn_env.spec import Spec
+from spwn_env.state import Record, Request, Session
+
+Ask = Callable[[str], bool]
+
+
+def reserve(session: Session, request: Request) -> None:
+    """Make the prefix work without making the environment: its first command will."""
+    if not (session.launcher.exists() and session.load()):
+        with files.locked(session.folder):
+            _open(session, request)
+
+
+def up(
+    session: Session, request: Request, *, rebuild: bool = False, ask: Ask | None = None
+) -> None:
+    """Make the environment match its config."""
+    with files.locked(session.folder):
+        _open(session, request)
+        _up(session, request, rebuild, ask)
+
+
+def revive(session: Session, ask: Ask | None = None) -> None:
+    """Bring the environment back from its recorded config, which the session cannot have edited."""
+    with _locked_if_known(session):
+        if not (session.load() or _recover(session)):
+            raise SpwnEnvError(
+                f"Session {session.id} has no record: it was removed, or the record is damaged.",
+                "Run its session-created hook again, or `spwn-env up` in its worktree.",
+            )
+        if session.record.spec is None:
+            _up(session, session.record.request, False, ask)
+        else:
+            find_repo(session.repo.worktree)
+            _approve(session.repo, session.spec, ask)
+            _converge(session, provider_for(session), initialized=False)
+
+
+def down(session: Session) -> bool:
+    """Remove the environment, then our files. False when there was nothing to remove."""
+    with _locked_if_known(session):
+        known = session.load() or _recover(session, strict=session.launcher.exists())
+        if known and session.record.spec:
+            provider_for(session).destroy(keep_data=False)
+        host_values.forget(session)
+        session.launcher.unlink(missing_ok=True)
+        files.remove_tree(session.folder)
+    return known
+
+
+@contextmanager
+def _locked_if_known(session: Session) -> Iterator[None]:
+    """The lock, without the folder that taking it makes for a session that is not there."""
+    with files.locked(session.folder):
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                session.folder.rmdir()
+
+
+def _open(session: Session, request: Request) -> None:
+    if not (session.load() or (session.launcher.exists() and _recover(session))):
+        session.record = Record(id=session.id, request=request, created=time.time())
+        session.save()
+        _hold_panes(session)
+    elif not session.launcher.exists():
+        _hold_panes(session)
+    host_values.remember(session, session.record.spec)
+
+
+def _up(session: Session, request: Request, rebuild: bool, ask: Ask | None) -> None:
+    from spwn_env import config
+
+    record = session.record
+    if record.spec is None:
+        record.place = {}
+        if record.request != request:
+            record.request = request
+            session.save()
+    repo = find_repo(request.folder, request.project)
+    _refuse_another_worktree(session, repo)
+    loaded = config.load(repo, provider=request.provider, image=request.image)
+    host_values.remember(session, loaded.spec)
+    _approve(repo, loaded.spec, ask)
+
+    moved = record.repo and record.repo.git_dir != repo.git_dir
+    if record.spec and (moved or _place_of(record.spec) != _place_of(loaded.spec)):
+        output.say(f"making a new environment: its {'worktree' if moved else 'provider'} changed")
+        _discard(session, provider_for(session), keep_data=False)
+        record.spec, record.place, record.ports = None, {}, {}
+        session.save()
+    record.request, record.repo = request, repo
+    exists = record.stage == "created"
+    provider = provider_for(session, loaded.spec)
+    provider.pin()
+    if rebuild or not exists:
+        session.log.unlink(missing_ok=True)
+        for warning in loaded.warnings:
+            output.warn(warning)
+        steps.run_on_host(session, loaded.spec, repo.worktree)  # a build may need what they make
+    spec, made_from, metadata = provider.plan(loaded.spec)
+    if metadata:
+        spec = config.with_image_metadata(spec, repo, metadata)
+    if spec.asks != loaded.spec.asks:
+        _approve(repo, spec, ask)
+
+    why = "--rebuild was given" if rebuild else _what_changed(record, spec, made_from)
+    if why and record.spec and record.stage != "planned":
+        output.say(f"making a new environment: {why}")
+        _discard(session, provider_for(session), keep_data=True)
+    if (record.spec, record.made_from) != (spec, made_from):
+        record.spec, record.made_from = spec, dict(made_from)
+        session.save()
+    _converge(session, provider, initialized=rebuild or not exists)
+
+
+def _converge(session: Session, provider: Provider, *, initialized: bool) -> None:
+    record = session.record
+    status, why = provider.inspect() if record.stage == "created" else ("missing", "")
+    if status == "unreachable":
+        raise Unreachable(f"The environment {why or 'does not answer'}.", "Try again when it does.")
+    if status == "running" and (why := provider.refresh() or ""):
+        status = "stopped"
+    if status != "running" and not initialized:
+        steps.run_on_host(session, session.spec, session.repo.worktree)
+
+    if status == "stopped":
+        output.say(f"starting the environment again: it {why or 'was stopped'}")
+        try:
+            _start(session, provider)
+        except Unreachable:
+            raise
+        except SpwnEnvError as error:
+            status, why = "missing", f"would not start ({error.cause})"
+    if status == "missing":
+        if record.stage == "created":
+            output.say(f"making a new environment: the last one {why or 'was lost'}")
+        _create(session, provider)
+
+    _run_pending_steps(session, provider)
+    text = provider.launcher()
+    if not session.launcher.exists() or session.launcher.read_bytes() != os.fsencode(text):
+        files.write_atomically(session.launcher, text, 0o700)
+
+
+def _start(session: Session, provider: Provider) -> None:
+    _hold_panes(session)
+    every_start = steps.named(session.spec, steps.EVERY_START)
+    session.record.done = [name for name in session.record.done if name not in every_start]
+    session.save()
+    provider.start()
+    session.save()
+
+
+def _create(session: Session, provider: Provider) -> None:
+    if session.record.stage != "planned":
+        _discard(session, provider, keep_data=True)
+    session.record.stage = "creating"
+    session.save()
+    if session.spec.copy:
+        from spwn_env.workspace.copies import copy_from_main
+
+        copy_from_main(session.repo, session.spec.copy)
+    provider.create()
+    session.record.stage = "created"
+    session.save()
+    for name in host_values.unset(session):
+        output.warn(f"{name} is in pass_env, but is not set. Set it, then run `up` again.")
+
+
+def _discard(session: Session, provider: Provider, *, keep_data: bool) -> None:
+    _hold_panes(session)
+    session.record.stage, session.record.done = "creating", []
+    session.save()
+    provider.destroy(keep_data=keep_data)
+    session.record.stage = "planned"
+
+
+def _run_pending_steps(session: Session, provider: Provider) -> None:
+    pending = steps.pending(session)
+    if not pending:
+        return
+    _hold_panes(session)
+    try:
+        for name, step in pending.items():
+            steps.run_inside(session, step, provider.launcher(), values=steps.values_for(session))
+            session.record.done.append(name)
+            session.save()
+    finally:
+        provider.after_steps()
+        session.save()
+
+
+def _hold_panes(session: Session) -> None:
+    files.write_atomically(session.launcher, launcher.script(session, "pending.sh"), 0o700)
+
+
+def _approve(repo: Repo, spec: Spec, ask: Ask | None) -> None:
+    if spec.asks:
+        from spwn_env import approval
+
+        approval.require(repo, spec, ask)
+
+
+def _refuse_another_worktree(session: Session, repo: Repo) -> None:
+    held = session.repo.worktree if session.record.spec else repo.worktree
+    if held != repo.worktree and os.path.isdir(held):
+        raise UsageError(
+            f"Session {session.id} belongs to another worktree, {held}.",
+            "Choose another --id, or run `spwn-env down` on that session first.",
+        )
+
+
+def _place_of(spec: Spec) -> object:
+    return kind_of(spec), spec.ssh, spec.kubernetes.context, spec.kubernetes.namespace
+
+
+def _what_changed(record: Record, spec: Spec, made_from: Mapping[str, str]) -> str:
+    if record.spec is None:
+        return ""
+    old, new = structs.asdict(record.spec), structs.asdict(spec)
+    keys = [key for key in new if new[key] != old[key] and key not in ("asks", "idle_timeout")]
+    if keys:
+        return f"its config changed ({', '.join(keys).replace('steps', 'setup')})"
+    names = sorted({*made_from, *record.made_from})
+    changed = [name for name in names if made_from.get(name) != record.made_from.get(name)]
+    return f"its {' and '.join(changed)} changed" if changed else ""
+
+
+def _recover(session: Session, *, strict: bool = False) -> bool:
+    """Rebuild a lost record from the labels of the session's container."""
+    from spwn_env.providers.docker.recovery import recover
+
+    try:
+        return recover(session)
+    except SpwnEnvError as error:
+        if strict and isinstance(error, Unreachable):
+            raise
+        return False

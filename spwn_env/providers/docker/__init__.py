@@ -1,0 +1,1 @@
+"""The Docker provider. It also serves Podman, through its Docker API."""

@@ -1,0 +1,176 @@
+"""A session's container, from image to removal, whatever is mounted in it."""
+
+import os
+from types import ModuleType
+from typing import Any
+
+import msgspec
+
+from spwn_env import files, host_values
+from spwn_env.errors import SpwnEnvError
+from spwn_env.providers import Observation, Plan
+from spwn_env.providers.docker import container, user_image
+from spwn_env.providers.docker.container import IDLE, RECORD_LABEL, Container
+from spwn_env.providers.docker.engine import Engine
+from spwn_env.providers.docker.user_image import Facts, Image
+from spwn_env.spec import Spec
+from spwn_env.state import Session
+
+DEFAULT_PIDS = 4096
+
+
+class Box:
+    def __init__(self, engine: Engine, session: Session) -> None:
+        self.engine = engine
+        self.session = session
+        self.name = session.name
+
+    def plan(self, spec: Spec) -> Plan:
+        base = self._fetch_base(spec)
+        metadata = (base["Config"].get("Labels") or {}).get("devcontainer.metadata", "")
+        return Plan(spec, {"image": base["Id"]}, metadata)
+
+    def image(self) -> Image:
+        """The planned image, with the host's uid as a user."""
+        spec, made_from = self.session.spec, self.session.record.made_from
+        if found := user_image.find(self.engine, user_image.tag_for(made_from["image"], spec.user)):
+            return found
+        base = self.engine.inspect("images", made_from["image"]) or self._fetch_base(spec)
+        made_from["image"] = base["Id"]
+        return user_image.derive(self.engine, self.session, base, spec.user)
+
+    def describe(self, image: Image) -> Container:
+        """The container that the config asks for, as yet with no mounts."""
+        spec, facts, limits = self.session.spec, image.facts, self.session.spec.limits
+        new = Container(image.tag, env={"HOME": facts.home}, args=list(spec.run_args))
+        new.args.append(f"--pids-limit={limits.pids or DEFAULT_PIDS}")
+        if limits.memory:
+            new.args += [f"--memory={limits.memory}", f"--memory-swap={limits.memory}"]
+        if limits.cpus:
+            new.args.append(f"--cpus={limits.cpus}")
+        if not steps_may_use_sudo(spec, facts):
+            new.args.append("--security-opt=no-new-privileges")
+        if facts.selinux:  # the other way would relabel the user's files
+            new.args.append("--security-opt=label=disable")
+        new.args.append(f"--user={'0' if spec.entrypoints else facts.user}")
+        if spec.entrypoints or not spec.override_command:
+            self._add_own_start(new)
+        return new
+
+    def run(self, new: Container, *, recoverable: bool = True) -> None:
+        if surroundings := self._surroundings():
+            surroundings.attach(self.engine, self.session, new)
+        if recoverable:
+            labels = self.session.folder / "labels"
+            record = msgspec.structs.replace(self.session.record, stage="created")
+            if len(label := container.as_label(record)) < 60_000:  # Docker's longest line
+                files.write_atomically(labels, f"{RECORD_LABEL}={label}\n")
+                new.args.append(f"--label-file={labels}")
+        new.run(self.engine, self.session, self.name)
+        if surroundings:
+            surroundings.started(self.engine, self.session)
+
+    def find(self) -> Any:
+        return container.find(self.engine, self.session, self.name)
+
+    def inspect(self) -> Observation:
+        found = self.find()
+        state = found["State"] if found else {"Status": "dead"}
+        if state["Status"] in ("dead", "removing"):
+            return Observation("missing", "was removed")
+        if state["Status"] == "paused":
+            return Observation("stopped", "was paused")
+        if state["Status"] != "running":
+            starved = "was killed for lack of memory (raise limits.memory)"
+            return Observation("stopped", starved if state.get("OOMKilled") else "was stopped")
+        surroundings = self._surroundings()
+        if problem := surroundings and surroundings.problem(self.engine, self.session, found):
+            return Observation("stopped", problem)
+        return Observation("running")
+
+    def start(self, *, restart: bool = False) -> bool:
+        """Bring back what is down. True when the container started anew, with fresh mounts."""
+        found = self.find()
+        if not found:
+            raise SpwnEnvError("it was removed", "Try again.")
+        state = found["State"]["Status"]
+        if state == "paused":
+            self.engine.api("POST", f"/containers/{self.name}/unpause")
+        if surroundings := self._surroundings():
+            surroundings.mend(self.engine, self.session)
+        if is_fresh := restart or state not in ("running", "paused"):
+            self.engine.api("POST", f"/containers/{self.name}/restart?t=1")
+        if surroundings:
+            surroundings.started(self.engine, self.session)
+        return is_fresh
+
+    def remove(self, *, keep_data: bool) -> None:
+        for name in (self.name, user_image.helper_name(self.session)):
+            container.remove(self.engine, self.session, name)
+        if surroundings := self._surroundings():
+            surroundings.remove(self.engine, self.session, keep_data)
+
+    def as_root(self, script: str, *args: str, input: bytes = b"") -> bytes:
+        command = ("/bin/sh", "-c", script, "sh", *args)
+        return self.engine.run("exec", "-i", "--user=0", self.name, *command, input=input)
+
+    def is_idle(self) -> bool:
+        """Whether nothing runs but init and the main process's shell and sleep."""
+        return len(self.engine.api("GET", f"/containers/{self.name}/top")["Processes"]) <= 3
+
+    def environment(self, image: Image) -> dict[str, str]:
+        """The variables of a command inside, less the secret ones."""
+        spec, facts = self.session.spec, image.facts
+        of_image = self._image_env() if spec.late_env else {}
+        env = {"USER": facts.user, "SHELL": spec.shell or facts.shell, **facts.login_env}
+        if facts.rootless or os.getuid() == 0:
+            env["IS_SANDBOX"] = "1"  # or Claude refuses --dangerously-skip-permissions as root
+        if spec.late_env:
+            self.session.record.place["container_env"] = {**of_image, **env, **spec.env}
+        return {**env, **host_values.literal(spec, {**of_image, **env})}
+
+    def _image_env(self) -> dict[str, str]:
+        entries = (entry.partition("=") for entry in self._base_config().get("Env") or [])
+        return {name: value for name, _, value in entries}
+
+    def _base_config(self) -> Any:
+        base = self.engine.inspect("images", self.session.record.made_from["image"])
+        return base["Config"] if base else {}
+
+    def _add_own_start(self, new: Container) -> None:
+        spec, config = self.session.spec, self._base_config()
+        lines = [f'(eval "${{{host_values.VARIABLE}-}}"', *spec.entrypoints]
+        if not spec.override_command:
+            new.script_args = [*(config.get("Entrypoint") or []), *(config.get("Cmd") or [])]
+            new.args.append(f"--user={config.get('User') or '0'}")
+        new.script = "\n".join([*lines, '"$@") &', IDLE])
+        new.env |= spec.env
+
+    def _fetch_base(self, spec: Spec) -> Any:
+        reference = spec.image
+        if spec.build or spec.devcontainer or not reference:
+            from spwn_env.providers.docker.build import image_for
+
+            reference = image_for(self.engine, self.session, spec)
+        if found := self.engine.inspect("images", reference):
+            return found
+        from spwn_env.providers.docker.pull import pull
+
+        pull(self.engine, reference)
+        if found := self.engine.inspect("images", reference):
+            return found
+        raise SpwnEnvError(f"The image {reference} is gone after its pull.", "Try again.")
+
+    def _surroundings(self) -> ModuleType | None:
+        spec = self.session.spec
+        has_volumes = any(mount.private for mount in spec.mounts)
+        if not (spec.ports or spec.services or spec.allow is not None or has_volumes):
+            return None
+        from spwn_env.providers.docker import surroundings
+
+        return surroundings
+
+
+def steps_may_use_sudo(spec: Spec, facts: Facts) -> bool:
+    """Setup often has `sudo apt-get`. Then each pane gives up privileges, not the container."""
+    return bool(spec.steps) and {"sudo", "setpriv"} <= set(facts.programs)

@@ -1,0 +1,96 @@
+"""A container to be made: each part of the provider adds what it needs, then it is run."""
+
+from binascii import b2a_base64
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlencode
+
+import msgspec
+
+from spwn_env.errors import SpwnEnvError
+from spwn_env.providers.docker.engine import Engine, EngineError
+from spwn_env.spec import Mount
+from spwn_env.state import Session
+
+NAME_LABEL = "spwn-env.name"
+RECORD_LABEL = "spwn-env.record"
+CACHE_LABEL = "spwn-env.cache"
+# It outlives a `pkill sleep`.
+IDLE = "while :; do sleep 86400; done"
+
+
+class Container(msgspec.Struct):
+    image: str
+    env: dict[str, str] = {}  # no secret: these are in an argv
+    mounts: list[Mount] = []
+    args: list[str] = []  # of `docker run`
+    script: str = IDLE  # its main process
+    script_args: list[str] = []
+    secret_env: dict[str, str] = {}  # passed by name
+
+    def run(self, engine: Engine, session: Session, name: str) -> None:
+        args = ["run", "--detach", "--init", "--pull=never", *self.args, f"--name={name}"]
+        args += [f"--label={key}={value}" for key, value in session.labels.items()]
+        args += [f"--env={key}={value}" for key, value in self.env.items()]
+        args += [f"--env={key}" for key in self.secret_env]
+        args += map(mount_flag, self.mounts)
+        args += ["--entrypoint=/bin/sh", self.image, "-c", self.script, "sh", *self.script_args]
+        try:
+            engine.run(*args, env=self.secret_env)
+        except EngineError as error:
+            # A killed `up` can leave a `docker run` that finishes after we cleaned up.
+            if "already in use" not in error.cause or not remove(engine, session, name):
+                raise
+            engine.run(*args, env=self.secret_env)
+
+
+def mount_flag(mount: Mount, *options: str) -> str:
+    fields = [f"type={mount.kind}", f"target={mount.target}", *options]
+    fields += [f"source={mount.source}"] if mount.source and mount.kind != "tmpfs" else []
+    fields += ["readonly"] if mount.read_only else []
+    return "--mount=" + ",".join('"{}"'.format(field.replace('"', '""')) for field in fields)
+
+
+def find(engine: Engine, session: Session, name: str) -> Any:
+    """The session's container of that name, or None."""
+    found = engine.inspect("containers", name)
+    if found and (found["Config"]["Labels"] or {}).get(NAME_LABEL) != session.name:
+        raise SpwnEnvError(
+            f"A container named {name} exists, and spwn-env did not make it.",
+            "Rename it with `docker rename`, then try again.",
+        )
+    return found
+
+
+def remove(engine: Engine, session: Session, name: str) -> bool:
+    found = engine.inspect("containers", name)
+    if not found or (found["Config"]["Labels"] or {}).get(NAME_LABEL) != session.name:
+        return False
+    delete(engine, found["Id"])
+    return True
+
+
+def delete(engine: Engine, container_id: str) -> None:
+    """Remove a container, with its image's anonymous volumes."""
+    try:
+        engine.api("DELETE", f"/containers/{container_id}?force=1&v=1")
+    except EngineError as error:
+        if "in progress" not in error.cause:
+            raise
+        engine.api("POST", f"/containers/{container_id}/wait?condition=removed")
+
+
+def commit(
+    engine: Engine, session: Session, name: str, tag: str, labels: Mapping[str, str]
+) -> None:
+    """Make an image of a container. It is shared, so it loses the session's labels."""
+    labels = {**dict.fromkeys([*session.labels, RECORD_LABEL], "none"), **labels}
+    repository, _, version = tag.rpartition(":")
+    query = [("container", name), ("repo", repository), ("tag", version)]
+    query += [("changes", f"LABEL {key}={value}") for key, value in labels.items()]
+    if engine.api("POST", f"/commit?{urlencode(query)}", {}, timeout=3600) is None:
+        raise EngineError(f"the container {name} was removed while we worked on it")
+
+
+def as_label(value: object) -> str:
+    return b2a_base64(msgspec.json.encode(value), newline=False).decode()

@@ -1,0 +1,216 @@
+"""Talking to one engine, with a deadline on every call.
+
+Short calls go straight to its API, in a millisecond; starting the `docker` command takes twenty
+and importing the SDK two hundred. A call that is slow goes on only while the engine answers pings.
+"""
+
+import os
+import shlex
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+import msgspec
+
+from spwn_env import output, process
+from spwn_env.errors import SpwnEnvError, Unreachable
+from spwn_env.providers.docker import endpoint
+from spwn_env.providers.docker.endpoint import Endpoint
+from spwn_env.state import Session
+
+if TYPE_CHECKING:
+    import docker
+
+_QUIET_SECONDS = 3
+_PING_SECONDS = 5
+_REDIRECTING = ("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_TLS", "DOCKER_TLS_VERIFY")
+_REMEDIES = {
+    "no space left": "Free some space on the engine's disk: `spwn-env gc`, `docker system prune`.",
+    "address pool": "Docker has run out of networks. Run `spwn-env gc`, or `docker network prune`.",
+    "bind source path": 'If the engine is on another machine, set workspace = "sync".',
+}
+
+
+class EngineError(SpwnEnvError):
+    """The engine answered, and refused."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        known = (remedy for sign, remedy in _REMEDIES.items() if sign in message)
+        remedy = next(known, "Fix that and try again; `spwn-env doctor` may help.")
+        super().__init__(f"Docker says: {message.strip()[-1500:]}", remedy)
+        self.status = status
+
+
+class Engine:
+    def __init__(self, at: Endpoint, program: str | None = None) -> None:
+        self.endpoint = at
+        self._program = program
+
+    @classmethod
+    def current(cls) -> "Engine":
+        return cls(endpoint.current())
+
+    @classmethod
+    def of(cls, session: Session) -> "Engine":
+        """The engine that `pin` recorded."""
+        place = session.record.place
+        return cls(msgspec.convert(place["endpoint"], Endpoint), place.get("docker"))
+
+    def pin(self, session: Session) -> None:
+        session.record.place["endpoint"] = msgspec.to_builtins(self.endpoint)
+        session.record.place["docker"] = self.argv()[0]
+
+    def argv(self, *args: str) -> list[str]:
+        if not (self._program and os.access(self._program, os.X_OK)):
+            self._program = process.require(
+                "docker", 'Install Docker, or set provider = "local" to run on this machine.'
+            )
+        return [self._program, *self.endpoint.flags(), *args]
+
+    def environment(self, extra: Mapping[str, str] | None = None) -> dict[str, str]:
+        """The variables for a `docker` command."""
+        inherited = {name: value for name, value in os.environ.items() if name not in _REDIRECTING}
+        return {**inherited, **(extra or {})}
+
+    def api(self, method: str, path: str, body: object = None, *, timeout: float = 120) -> Any:
+        """The decoded reply; None for 404, and {} for an empty one."""
+        started = time.monotonic()
+        status, content = self._request(method, path, body, timeout)
+        output.trace(f"Docker API: {method} {path[:200]}", time.monotonic() - started)
+        if status == 404:
+            return None
+        try:
+            reply = msgspec.json.decode(content or b"{}")
+        except msgspec.DecodeError:
+            reply = {"message": content.decode(errors="replace")}
+        if status >= 400:
+            raise EngineError(str(reply.get("message", status)), status)
+        return reply
+
+    def inspect(self, kind: str, name: str) -> Any:
+        """One of the "containers" or "images", or None."""
+        return self.api("GET", f"/{kind}/{quote(name, safe='/:@')}/json")
+
+    def labelled(self, kind: str, *labels: str) -> Any:
+        """The "containers", "images", "networks" or "volumes" that have all these labels."""
+        filters = quote(msgspec.json.encode({"label": labels}))
+        path = {"containers": "/containers/json?all=1&", "images": "/images/json?"}
+        found = self.api("GET", f"{path.get(kind, f'/{kind}?')}filters={filters}")
+        return (found["Volumes"] if kind == "volumes" else found) or []
+
+    def run(
+        self,
+        *args: str,
+        input: bytes = b"",
+        env: Mapping[str, str] | None = None,
+        timeout: float = 300,
+    ) -> bytes:
+        """The output of a `docker` command that must succeed."""
+        argv, pipe, started = self.argv(*args), subprocess.PIPE, time.monotonic()
+        with subprocess.Popen(
+            argv, stdin=pipe, stdout=pipe, stderr=pipe, env=self.environment(env)
+        ) as child:
+            try:
+                unsent: bytes | None = input
+                while True:
+                    with suppress(subprocess.TimeoutExpired):
+                        printed, errors = child.communicate(unsent, _QUIET_SECONDS)
+                        break
+                    unsent = None
+                    self._keep_waiting(f"docker {args[0]}", started + timeout)
+            finally:
+                child.kill()
+                output.trace(shlex.join(argv), time.monotonic() - started)
+        if child.returncode:
+            self.ping()
+            lines = (errors or printed).decode(errors="replace").splitlines()
+            raise EngineError("\n".join(line for line in lines if "--help'" not in line))
+        return printed
+
+    def stream(
+        self,
+        args: Sequence[str],
+        log: Path,
+        *,
+        on_line: Callable[[str], None] | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> process.Outcome:
+        """Run a `docker` command that takes as long as it takes, such as a build."""
+        argv, env = self.argv(*args), self.environment(env)
+        outcome = process.stream(argv, log, on_line=on_line, on_silence=self.ping, env=env)
+        if outcome.code:
+            self.ping()
+        return outcome
+
+    def sdk(self) -> "docker.APIClient":
+        import docker
+
+        at, tls = self.endpoint, self.endpoint.tls_files()
+        pair = (tls["cert"], tls["key"]) if {"cert", "key"} <= set(tls) else None
+        config = docker.TLSConfig(pair, tls.get("ca"), at.tls_verify) if at.tls_dir else False
+        version = self.api("GET", "/version")["ApiVersion"]
+        by_ssh = at.host.startswith("ssh:")
+        return docker.APIClient(at.host, version, 10, config, use_ssh_client=by_ssh)
+
+    def ping(self) -> None:
+        self._request("GET", "/_ping", None, _PING_SECONDS)
+
+    def _keep_waiting(self, what: str, deadline: float) -> None:
+        if time.monotonic() > deadline:
+            raise Unreachable(
+                f"Docker at {self.endpoint.host} does not answer ({what}).",
+                "Restart it, then try again.",
+            )
+        self.ping()
+
+    def _request(self, method: str, path: str, body: object, timeout: float) -> tuple[int, bytes]:
+        content = b"" if body is None else msgspec.json.encode(body)
+        # In HTTP/1.0 the reply is not chunked, and ends with the connection.
+        head = f"{method} {path} HTTP/1.0\r\nHost: docker\r\nContent-Length: {len(content)}\r\n"
+        deadline, chunks = time.monotonic() + timeout, []
+        try:
+            with self._connect() as link:
+                link.sendall(f"{head}Content-Type: application/json\r\n\r\n".encode() + content)
+                link.settimeout(_PING_SECONDS if path == "/_ping" else _QUIET_SECONDS)
+                while not chunks or chunks[-1]:
+                    try:
+                        chunks.append(link.recv(1 << 18))
+                    except TimeoutError:
+                        self._keep_waiting(f"{method} {path[:80]}", deadline)
+            headers, _, reply = b"".join(chunks).partition(b"\r\n\r\n")
+            return int(headers.split()[1]), reply
+        except PermissionError:
+            raise Unreachable(
+                f"You may not use Docker at {self.endpoint.host}.",
+                "Add your user to the `docker` group, then log in again.",
+            ) from None
+        except (OSError, IndexError, ValueError):
+            raise Unreachable(
+                f"Docker is not running at {self.endpoint.host}.",
+                "Start it, then try again. Nothing will run on your machine in the meantime.",
+            ) from None
+
+    @contextmanager
+    def _connect(self) -> Iterator[socket.socket]:
+        if self.endpoint.host.startswith("unix://"):
+            with socket.socket(socket.AF_UNIX) as link:
+                link.settimeout(_PING_SECONDS)
+                link.connect(self.endpoint.host.removeprefix("unix://"))
+                yield link
+            return
+        link, far = socket.socketpair()
+        dial = self.argv("system", "dial-stdio")  # TLS and SSH as the `docker` command does them
+        with far:
+            child = subprocess.Popen(
+                dial, stdin=far, stdout=far, stderr=subprocess.DEVNULL, env=self.environment()
+            )
+        with link, child:
+            try:
+                yield link
+            finally:
+                child.kill()

@@ -1,0 +1,122 @@
+"""An image with the host's uid as one of its users, made once per image, and what we know of it."""
+
+import os
+from binascii import a2b_base64
+from typing import Any
+
+import msgspec
+
+from spwn_env import files, launcher
+from spwn_env.errors import UsageError
+from spwn_env.providers.docker import container
+from spwn_env.providers.docker.container import CACHE_LABEL, Container
+from spwn_env.providers.docker.engine import Engine, EngineError
+from spwn_env.state import Session
+
+FACTS_LABEL = "spwn-env.facts"
+BASE_LABEL = "spwn-env.base"
+UID_LABEL = "spwn-env.uid"
+_OF_THE_SHELL = ("_", "HOSTNAME", "OLDPWD", "PS1", "PWD", "SHLVL", "TERM", "LS_COLORS")
+
+
+class Facts(msgspec.Struct):
+    user: str
+    home: str
+    shell: str
+    machine: str
+    libc: str
+    programs: dict[str, str]  # those that we look for -> their paths
+    login_env: dict[str, str]  # the user's variables in a login shell, over the image's
+    rootless: bool  # of the engine: the container's root is then the host's user
+    selinux: bool
+
+
+class Image(msgspec.Struct):
+    tag: str
+    facts: Facts
+
+
+def find(engine: Engine, tag: str) -> Image | None:
+    found = engine.inspect("images", tag)
+    if not found:
+        return None
+    label = found["Config"]["Labels"][FACTS_LABEL]
+    return Image(tag, msgspec.json.decode(a2b_base64(label), type=Facts))
+
+
+def tag_for(base_id: str, user: str | None) -> str:
+    scripts = map(launcher.shell_source, ("adopt-user.sh", "probe.sh"))
+    key = files.digest(base_id, user or "", f"{os.getuid()}:{os.getgid()}", *scripts)
+    return f"spwn-env/user:{key}"
+
+
+def derive(engine: Engine, session: Session, base: Any, user: str | None) -> Image:
+    tag, name = tag_for(base["Id"], user), helper_name(session)
+    lock = files.cache_dir() / "locks" / files.digest(tag)
+    with files.locked(lock):
+        try:
+            return find(engine, tag) or _derive(engine, session, name, base, user, tag)
+        finally:
+            lock.rmdir()
+
+
+def helper_name(session: Session) -> str:
+    return f"{session.name}-helper"
+
+
+def probe(engine: Engine, name: str, facts: Facts) -> Facts:
+    """`facts`, with what a running container has now."""
+    script = launcher.shell_source("probe.sh")
+    printed = engine.run("exec", f"--user={facts.user}", name, "/bin/sh", "-c", script)
+    _, *sections = printed.decode(errors="replace").split("\0spwn-env\0")
+    found, plain, login = (_variables(section) for section in [*sections, "", ""][:3])
+    path = ":".join(filter(None, [login.get("PATH"), plain.get("PATH")]))
+    env = {name: value for name, value in login.items() if plain.get(name) != value}
+    env["PATH"] = ":".join(dict.fromkeys(path.split(":")))
+    return msgspec.structs.replace(
+        facts,
+        shell=found.pop("shell"),
+        machine=found.pop("machine"),
+        libc=found.pop("libc"),
+        programs=found,
+        login_env={name: value for name, value in env.items() if name not in _OF_THE_SHELL},
+    )
+
+
+def _derive(
+    engine: Engine, session: Session, name: str, base: Any, user: str | None, tag: str
+) -> Image:
+    options = " ".join(engine.api("GET", "/info").get("SecurityOptions") or [])
+    rootless = "name=rootless" in options
+    ids = ("0", "0") if rootless else (str(os.getuid()), str(os.getgid()))
+    script = launcher.shell_source("adopt-user.sh")
+    wanted = [user or "", (base["Config"].get("User") or "")]
+    try:
+        helper = Container(base["Id"], args=["--user=0", "--network=none"])
+        helper.run(engine, session, name)
+        adopted = engine.run("exec", name, "/bin/sh", "-c", script, "sh", *ids, *wanted)
+        login, home = adopted.decode().splitlines()[-2:]
+        facts = Facts(login, home, "", "", "", {}, {}, rootless, "name=selinux" in options)
+        facts = probe(engine, name, facts)
+        labels = {CACHE_LABEL: "user", BASE_LABEL: base["Id"], UID_LABEL: str(os.getuid())}
+        labels[FACTS_LABEL] = container.as_label(facts)
+        container.commit(engine, session, name, tag, labels)
+    except EngineError as error:
+        if "no such user" in error.cause:
+            raise UsageError(
+                f"The image has no user {user!r}.", "Set `user` to one that it has, or leave it out."
+            ) from None
+        if "is not running" in error.cause:
+            raise UsageError(
+                "The image does not start: it has no /bin/sh, or is for another processor.",
+                "Use an image with a POSIX shell.",
+            ) from None
+        raise
+    finally:
+        container.remove(engine, session, name)
+    return Image(tag, facts)
+
+
+def _variables(text: str) -> dict[str, str]:
+    entries = (entry.partition("=") for entry in text.split("\0"))
+    return {name: value for name, equals, value in entries if equals}

@@ -1,0 +1,99 @@
+"""What the providers share whose environments see the host's own files: Docker and local."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from spwn_env import files, host_values, launcher
+from spwn_env.agents import homes, login
+from spwn_env.launcher import RUN_INSIDE, SCRIPTS_INSIDE
+from spwn_env.spec import Mount
+from spwn_env.state import Session, all_sessions
+from spwn_env.workspace import bind, git_settings, tripwire
+
+# One path that leads to the worktree in every session, for files that record where they were made.
+WORKTREE = f"{SCRIPTS_INSIDE}/worktree"
+
+
+def furnish(
+    session: Session, home: str, *, with_agents: bool = True
+) -> tuple[list[Mount], dict[str, str]]:
+    """Make what an isolated environment mounts. Returns the mounts, and variables to go with it."""
+    repo, place = session.repo, session.record.place
+    git_config = repo.git_config()
+    layout = bind.lay_out(repo, git_config)
+    place["empty_folders"] = layout.empty_folders
+    rules = git_settings.ignore_rules(git_config, layout.empty_folders)
+    launcher.install_scripts(session, {"gitignore": rules})
+    with suppress(FileExistsError):
+        (session.scripts_dir / "worktree").symlink_to(repo.worktree)
+    tripwire.arm(session, layout, git_config)
+
+    env = git_settings.variables(git_config, repo.worktree, f"{SCRIPTS_INSIDE}/gitignore")
+    of_agents: list[Mount] = []
+    if with_agents:
+        of_agents, agent_env = homes.furnish(session, home, host_values.resolve(session))
+        env |= agent_env
+    ours = [
+        Mount(str(session.scripts_dir), SCRIPTS_INSIDE, read_only=True),
+        Mount(str(session.run_dir), RUN_INSIDE),
+    ]
+    granted = [_placed(session, mount, home) for mount in session.spec.mounts if not mount.private]
+    return bind.merged(of_agents, granted, layout.mounts, ours), env
+
+
+def write_scripts(session: Session, env: Mapping[str, str], *, inside: bool) -> None:
+    """`inside`: commands see our folders at the paths of `furnish`, and not at the host's."""
+    scripts = launcher.inside_scripts(
+        session,
+        env,
+        worktree=session.repo.worktree,
+        run_dir=RUN_INSIDE if inside else str(session.run_dir),
+        path_suffix=homes.BIN_INSIDE if inside else "",
+        memory_limit=str(session.spec.limits.memory or ""),
+    )
+    launcher.install_scripts(session, scripts)
+
+
+def launcher_text(session: Session, part: str, **variables: str) -> str:
+    is_isolated = "guards" in session.record.place
+    return launcher.script(
+        session,
+        part,
+        "pane.sh",
+        detach=launcher.detach_command(),
+        values=str(host_values.script_path(session)),
+        guards_are_untouched=tripwire.shell_test(session),
+        login_is_shared=login.shell_test() if is_isolated else ":",
+        **variables,
+    )
+
+
+def remove(session: Session) -> None:
+    tripwire.report_changes(session, tripwire.touched(session))
+    homes.remove(session)
+    if not _worktree_has_other_sessions(session):
+        bind.remove_empty_folders(session.repo, session.record.place.get("empty_folders", []))
+    files.remove_tree(session.folder / "home")
+
+
+def _worktree_has_other_sessions(session: Session) -> bool:
+    """Removing a folder would end their guard on it."""
+    wanted = os.fsencode(session.repo.worktree)
+    for other in all_sessions():
+        with suppress(OSError):
+            link = os.readlink(os.fsencode(other.scripts_dir / "worktree"))
+            if link == wanted and other.folder != session.folder:
+                return True
+    return False
+
+
+def _placed(session: Session, mount: Mount, home: str) -> Mount:
+    target, second_path = mount.target, session.spec.workspace_folder
+    if target == "~" or target.startswith("~/"):
+        target = home + target[1:]
+    elif second_path and target.startswith(f"{second_path}/"):
+        target = session.repo.worktree + target[len(second_path) :]
+    return replace(mount, target=target)

@@ -1,0 +1,64 @@
+#!/bin/sh
+# Usage: adopt-user.sh UID GID CONFIGURED_USER IMAGE_USER
+# Run as root in an image. Gives UID a passwd entry and a home, and prints its name and its home.
+# The image's own user is taken over where there is one, as its rc files may set up tools.
+set -eu
+uid=$1 gid=$2 configured=${3%%:*} wanted=${3:-$4}
+wanted=${wanted%%:*}
+PATH=$PATH:/usr/sbin:/usr/bin:/sbin:/bin
+mkdir -p /etc/profile.d
+touch /etc/passwd /etc/group
+[ -s /etc/passwd ] || echo 'root:x:0:0::/root:/bin/sh' >/etc/passwd
+
+# Sets name, home and shell from the entry of a name or a uid.
+look_up() {
+    while IFS=: read -r name _ id _ _ home shell || [ -n "$name" ]; do
+        [ "$name" != "$1" ] && [ "$id" != "$1" ] || return 0
+    done </etc/passwd
+    return 1
+}
+
+root_has_tools() {
+    for folder in /root/*/ /root/.[!.]*/; do
+        case $folder in
+            */.cache/ | */.gnupg/ | */.npm/ | */.ssh/) ;;
+            *) [ ! -d "$folder" ] || return 0 ;;
+        esac
+    done
+    return 1
+}
+
+if [ -z "$wanted" ] || ! look_up "$wanted" || [ "$id" = 0 ]; then
+    case $configured in
+        '' | root) ;;
+        *[!0-9]*) look_up "$configured" || { echo "no such user" >&2 && exit 1; } ;;
+    esac
+    look_up "$uid" || look_up agent || name=agent home='' shell=''
+    if [ "$configured" = root ] || root_has_tools; then home=/root; fi
+fi
+case $home in
+    '' | / | /bin | /dev* | /nonexistent | /sbin | /usr | /usr/*bin | /var/empty) home=/home/$name ;;
+esac
+case $shell in
+    '' | */nologin | */false) shell=/bin/sh && [ ! -x /bin/bash ] || shell=/bin/bash ;;
+esac
+
+# The first entry of a uid names it, so another user who has it too can stay.
+others=$(while IFS= read -r line || [ -n "$line" ]; do
+    [ "${line%%:*}" = "$name" ] || printf '%s\n' "$line"
+done </etc/passwd)
+printf '%s\n' "$name:x:$uid:$gid::$home:$shell" "$others" >/etc/passwd
+grep -q "^[^:]*:[^:]*:$gid:" /etc/group || printf '\nhost%s:x:%s:\n' "$gid" "$gid" >>/etc/group
+[ ! -f /etc/shadow ] || grep -q "^$name:" /etc/shadow || echo "$name:*:1::::::" >>/etc/shadow
+
+if [ ! -d "$home" ] && [ -d /etc/skel ]; then
+    mkdir -p "${home%/*}/" && cp -R /etc/skel "$home"
+fi
+# An engine would make these as root, to hold a mount.
+mkdir -p "$home/.cache" "$home/.config" "$home/.local/share" "$home/.local/state"
+chown -Rh "$uid:$gid" "$home"
+[ -d /tmp ] || mkdir -m 1777 /tmp
+
+# shellcheck disable=SC2016
+echo '[ -z "${SPWN_ENV_PATH-}" ] || PATH=$SPWN_ENV_PATH:$PATH' >/etc/profile.d/00-spwn-env.sh
+printf '%s\n' "$name" "$home"

@@ -1,0 +1,42 @@
+# shellcheck shell=sh disable=SC2154
+# The Docker provider's part of a launcher; see pane.sh.
+
+# The pane's own settings must not lead anywhere but to the recorded engine.
+unset DOCKER_HOST DOCKER_CONTEXT DOCKER_TLS DOCKER_TLS_VERIFY DOCKER_CERT_PATH DOCKER_API_VERSION
+export DOCKER_CLI_HINTS=false PATH="$spwn_path"
+[ -z "${SPWN_ENV_STEP-}" ] || spwn_user=$spwn_step_user spwn_setpriv=''
+
+spwn_attempt() {
+    spwn_size=''
+    if [ "$spwn_mode" = tty ] && [ -t 0 ] && [ -t 1 ]; then
+        spwn_size=$(stty size 2>/dev/null) || spwn_size='0 0'
+    fi
+    set -- /bin/sh /run/spwn-env/session/inside.sh "$spwn_token" "$spwn_cwd" "$spwn_size" "$@"
+    set -- "$spwn_container" ${spwn_setpriv:+"$spwn_setpriv" --no-new-privs} "$@"
+    # Docker holds back its detach keys, and the default is Ctrl-P, Claude's history key.
+    [ -z "$spwn_size" ] || set -- -t --detach-keys 'ctrl-^,ctrl-^,ctrl-^' "$@"
+    set -- exec -i --user "$spwn_user" ${SPWN_ENV_VALUES:+-e SPWN_ENV_VALUES} \
+        -e "SPWN_ENV_PANE=$spwn_token" "$@"
+    eval "spwn_client $spwn_docker"' "$@"'
+}
+
+spwn_engine_call() {
+    eval "(exec $spwn_docker"' "$@")' </dev/null 4>&-
+}
+
+spwn_reap() {
+    spwn_engine_call exec --user "$spwn_user" "$spwn_container" \
+        /bin/sh /run/spwn-env/session/reap.sh "$spwn_token"
+}
+
+spwn_ping() {
+    spwn_engine_call container inspect "$spwn_container"
+}
+
+spwn_lost() {
+    [ "$spwn_status" = 137 ] || return 0
+    spwn_state=$(spwn_engine_call container inspect -f '{{.State.OOMKilled}}' "$spwn_container" 2>&1)
+    if [ "$spwn_state" = true ]; then
+        echo "spwn-env: The container was killed for lack of memory. Raise limits.memory." >&2
+    fi
+}

@@ -1,0 +1,103 @@
+# shellcheck shell=sh disable=SC2154
+# Runs a command exactly once, and ends it with its pane, where the environment shares the
+# session's run folder with the host. The provider's part, above, defines:
+#   spwn_attempt COMMAND…  run inside.sh there, through spwn_client
+#   spwn_reap              run reap.sh there
+#   spwn_ping              return once the engine answers
+#   spwn_lost              say, if it can, why a command was cut off
+#
+# inside.sh makes the file run/TOKEN before the command starts, and fills it when it has ended.
+# Whoever makes that file first decides whether the command ever runs, so no exit code is trusted.
+
+spwn_cancel() {
+    [ ! -e "$spwn_claim" ] && (set -C && : >"$spwn_claim") 2>/dev/null
+}
+
+# Tells the watcher the process id of the program that it runs.
+spwn_client() {
+    # shellcheck disable=SC2016
+    /bin/sh -c 'echo $$ >&4 && exec "$@" 4>&-' sh "$@"
+}
+
+spwn_tick() {
+    while sleep 2; do
+        if [ ! -e "$spwn_claim" ]; then
+            spwn_ping &
+            sleep 5
+            if kill $! && [ ! -e "$spwn_claim" ]; then
+                : >"$spwn_pipe.hung"
+                kill -s KILL "$spwn_client_pid"
+            fi
+        fi
+        eval "$spwn_login_is_shared" || spwn_env login
+    done
+}
+
+# Standard input is a pipe that only the launcher holds, so even SIGKILL closes it.
+spwn_watch() {
+    if read -r spwn_client_pid; then
+        spwn_tick &
+        read -r spwn_verdict
+    fi
+    (sleep 20 && kill -s KILL -- -$$) &
+    case $spwn_verdict in
+        finished) rm -f "$spwn_claim" ;;
+        cancelled) ;;
+        *)
+            spwn_cancel || { spwn_reap && rm -f "$spwn_claim"; }
+            [ "$spwn_verdict" = lost ] || kill "$spwn_client_pid"
+            ;;
+    esac
+    rm -f "$spwn_pipe" "$spwn_pipe.hung"
+    eval "$spwn_login_is_shared" || spwn_env login
+    kill -- -$$
+}
+
+if [ "$spwn_mode" = watch ]; then
+    spwn_token=$1
+else
+    { read -r spwn_time _ </proc/uptime; } 2>/dev/null || spwn_time=$(/bin/date +%s)
+    spwn_token=${spwn_token_prefix-}$$-${spwn_time}x
+fi
+spwn_claim=$spwn_folder/run/$spwn_token spwn_pipe=$spwn_folder/panes/$spwn_token spwn_verdict=''
+if [ "$spwn_mode" = watch ]; then
+    PATH=$spwn_path
+    spwn_watch
+    exit
+fi
+
+if [ "$spwn_tries" = 0 ] && [ -z "${SPWN_ENV_STEP-}" ]; then
+    eval "$spwn_guards_are_untouched" || spwn_revive "$@"
+    eval "$spwn_login_is_shared" || spwn_env login </dev/null >&2
+fi
+if [ -O "${spwn_values%/*}" ] && [ -r "$spwn_values" ] && [ -z "${SPWN_ENV_STEP-}" ]; then
+    # shellcheck disable=SC1090
+    . "$spwn_values"
+fi
+
+PATH=$spwn_path mkfifo "$spwn_pipe" || spwn_revive "$@"
+# shellcheck disable=SC2094
+exec 4<>"$spwn_pipe" 5<"$spwn_pipe"
+# In a session of its own, the watcher outlives a kill of the pane's whole process group.
+eval "exec $spwn_detach"' /bin/sh "$0" --watch "$spwn_token"' <&5 4>&- 5<&- >/dev/null 2>&1 &
+exec 5<&-
+
+spwn_attempt "$@"
+spwn_status=$?
+
+if spwn_cancel; then
+    [ -e "$spwn_pipe.hung" ] && spwn_verdict=hung
+    echo cancelled >&4
+    exec 4>&-
+    [ "$spwn_verdict" != hung ] || spwn_refuse \
+        "$spwn_engine does not answer, so the command was not run." \
+        "Restart it, then reopen this pane."
+    spwn_revive "$@"
+elif [ -s "$spwn_claim" ]; then
+    echo finished >&4
+else
+    echo lost >&4
+    [ "$spwn_status" != 0 ] || spwn_status=125
+    spwn_lost
+fi
+exit "$spwn_status"

@@ -1,0 +1,3 @@
+# shellcheck shell=sh
+# The environment is not ready, so finish it first.
+spwn_revive "$@"

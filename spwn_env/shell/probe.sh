@@ -1,0 +1,39 @@
+#!/bin/sh
+# Run as the environment's user. Prints three sections of NAME=VALUE, each entry ending in a NUL:
+# what the system is and has; the variables of a plain command; those of a login shell.
+section='printf "\0spwn-env\0"'
+variables='cat /proc/self/environ'
+
+me=$(id -un)
+while IFS=: read -r name _ _ _ _ _ shell; do
+    [ "$name" != "$me" ] || break
+done </etc/passwd
+if [ ! -x "$shell" ] || [ "${shell##*/}" = sh ]; then
+    shell=$(command -v bash || command -v zsh || echo /bin/sh)
+fi
+libc=none
+for loader in /lib/ld-musl-* /lib*/ld-linux-*; do
+    [ -e "$loader" ] || continue
+    case $loader in *musl*) libc=musl ;; *) libc=glibc ;; esac
+done
+# Debian may have musl beside glibc; Alpine's gcompat only poses as glibc.
+[ ! -e /etc/alpine-release ] || libc=musl
+
+# An rc file may print anything, wait for good, or leave something running on its output.
+login=${TMPDIR:-/tmp}/spwn-env-probe.$$
+cd || :
+"$shell" -lic "$variables >$login" </dev/null >/dev/null 2>&1 &
+prober=$!
+(sleep 10 && kill -s KILL $prober) >/dev/null 2>&1 &
+wait $prober
+kill -s KILL $! 2>/dev/null
+path=$(tr '\0' '\n' <"$login" | grep '^PATH=')
+
+eval "$section"
+printf '%s\0' "shell=$shell" "machine=$(uname -m)" "libc=$libc"
+for program in bash claude codex gemini git setpriv sudo; do
+    found=$(PATH=${path#PATH=}:$PATH command -v $program) && printf '%s\0' "$program=$found"
+done
+eval "$section; $variables; $section"
+cat "$login"
+rm -f "$login"

@@ -1,0 +1,60 @@
+#!/bin/sh
+# Usage: reap.sh TOKEN
+# Ends the processes that have SPWN_ENV_PANE=TOKEN, and their descendants. A process group would
+# miss those in a session of their own, such as Claude's Bash tool. A prefix matches many tokens.
+# shellcheck disable=SC2009,SC2086
+tag=SPWN_ENV_PANE=$1
+found=' '
+
+tagged() {
+    if [ -d /proc/self ]; then
+        for file in $(grep -lF -e "$tag" /proc/[0-9]*/environ); do
+            file=${file#/proc/}
+            echo "${file%/environ}"
+        done
+    else
+        ps -axEww -o pid= -o command= | grep -e "SPWN_ENV_PAN[E]=$1" | while read -r pid _; do
+            echo "$pid"
+        done
+    fi
+}
+
+# Prints "PID PARENT" for each living process.
+family() {
+    [ -d /proc/self ] || { ps -ax -o pid= -o ppid= && return; }
+    for file in /proc/[0-9]*/stat; do
+        read -r line <"$file" || continue
+        set -- ${line##*) }
+        [ "$1" = Z ] || echo "${line%% *} $2"
+    done
+}
+
+# Adds to $found, and leaves those that still live in $alive.
+scan() {
+    for pid in $(tagged "$1"); do found="$found$pid "; done
+    table=$(family) before=''
+    while [ "$before" != "$found" ]; do
+        before=$found alive=''
+        set -- $table
+        while [ $# -ge 2 ]; do
+            case $found in
+                *" $1 "*) alive="$alive $1" ;;
+                *" $2 "*) found="$found$1 " ;;
+            esac
+            shift 2
+        done
+    done
+    [ -n "$alive" ]
+}
+
+exec 2>/dev/null
+scan "$1" || exit 0
+for signal in HUP TERM CONT; do kill -s $signal $alive; done
+for _ in 1 2 3 4 5 6 7 8; do
+    sleep 0.2 || sleep 1
+    scan "$1" || exit 0
+done
+for _ in 1 2 3; do
+    kill -s KILL $alive
+    scan "$1" || exit 0
+done

@@ -1,0 +1,85 @@
+"""Setup and lifecycle commands. A step counts as done only once it has succeeded."""
+
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import get_args
+
+from spwn_env import files, host_values, launcher, output, process
+from spwn_env.errors import SpwnEnvError
+from spwn_env.spec import Command, Phase, Spec, Step
+from spwn_env.state import Session
+
+CACHEABLE: tuple[Phase, ...] = ("on_create", "update_content")
+EVERY_START: tuple[Phase, ...] = ("post_start", "post_attach")
+
+
+def named(spec: Spec, phases: Sequence[Phase] = get_args(Phase)[1:]) -> dict[str, Step]:
+    """The steps of these phases in their order, by the name under which they are marked done."""
+    return {
+        f"{index}:{step.name}": step
+        for phase in phases
+        for index, step in enumerate(spec.steps)
+        if step.phase == phase
+    }
+
+
+def pending(session: Session) -> dict[str, Step]:
+    steps = named(session.spec)
+    return {name: step for name, step in steps.items() if name not in session.record.done}
+
+
+def run_on_host(session: Session, spec: Spec, worktree: str) -> None:
+    for step in named(spec, ["initialize"]).values():
+        _run(session, step, step.commands, dict(os.environ), step.cwd or worktree)
+
+
+def run_inside(
+    session: Session, step: Step, launcher_text: str, *, values: str, cwd: str | None = None
+) -> None:
+    """Run a step through a launcher that panes cannot use yet. `values` is from host_values."""
+    script = session.folder / "enter-step"
+    files.write_atomically(script, launcher_text)
+    enter = ("/bin/sh", str(script), "--pipe", "--cwd", cwd or step.cwd or "", "--")
+    env = {**os.environ, "SPWN_ENV_STEP": "1", host_values.VARIABLE: values}
+    commands = [(*enter, *command) for command in step.commands]
+    if step.phase == "post_attach":
+        commands = [(*enter, *_in_background(command)) for command in step.commands]
+    _run(session, step, commands, env, "/")
+
+
+def values_for(session: Session, *, agents: bool = True) -> str:
+    container = session.record.place.get("container_env")
+    return launcher.exports(host_values.resolve(session, container, agents=agents))
+
+
+def _in_background(command: Command) -> Command:
+    return ("/bin/sh", "-c", '"$@" </dev/null >>/tmp/spwn-env-attach.log 2>&1 &', "sh", *command)
+
+
+def _run(
+    session: Session, step: Step, commands: Sequence[Command], env: dict[str, str], cwd: str
+) -> None:
+    output.say(f"running {step.name}")
+    started = time.monotonic()
+
+    def run_one(command: Command) -> process.Outcome:
+        return process.stream(command, session.log, env=env, cwd=Path(cwd))
+
+    if len(commands) == 1:
+        outcomes = [run_one(commands[0])]
+    else:
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(len(commands) or 1) as pool:
+            outcomes = list(pool.map(run_one, commands))
+    for code, tail in outcomes:
+        if code:
+            how = f"exit code {code}" if code > 0 else f"signal {-code}"
+            raise SpwnEnvError(
+                f"{step.name} failed with {how}." + (f" Its output ends:\n{tail}" if tail else ""),
+                f"Fix {step.name}; the next `up` or pane tries it again. "
+                "`spwn-env logs` has all of its output.",
+            )
+    output.trace(step.name, time.monotonic() - started)

@@ -1,0 +1,111 @@
+"""Noticing when a read-only mount has ended, and what changed since.
+
+A mount ends when the host replaces or removes the path under it, as every `git config` does. Only
+a new start puts it back. File times tell cheaply that it may have happened; the environment's own
+mount table tells whether it did.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from shlex import quote
+
+from spwn_env import files, output
+from spwn_env.state import Session
+from spwn_env.workspace.bind import Layout
+
+# Everyday work on the host changes these, and none of them runs a program.
+_HARMLESS_KEYS = r"branch\..*\.(merge|rebase|vscode-merge-base)|user\.(name|email)"
+
+
+def arm(session: Session, layout: Layout, git_config: Mapping[str, str]) -> None:
+    session.record.place["guards"] = {
+        "guarded": layout.guarded,
+        "watched": {path: _changed_at(path) for path in layout.watched},
+        "git_config": list(_digests(git_config)),
+    }
+    settle(session)
+
+
+def settle(session: Session) -> None:
+    """All is well as of now."""
+    for name in ("armed", "reported"):
+        (session.folder / name).touch()
+
+
+def shell_test(session: Session) -> str:
+    """A shell condition that holds while nothing needs a closer look."""
+    guards, stamp = session.record.place.get("guards"), quote(str(session.folder / "armed"))
+    if not guards:
+        return ":"
+    present = [*guards["guarded"], *(path for path, was in guards["watched"].items() if was)]
+    absent = [path for path, was in guards["watched"].items() if not was]
+    return " &&\n".join(
+        [f"[ -e {path} ] && ! [ {path} -nt {stamp} ]" for path in map(quote, present)]
+        + [f"[ ! -e {path} ]" for path in map(quote, absent)]
+    )
+
+
+def touched(session: Session) -> list[str]:
+    """The guarded paths whose mounts may have ended."""
+    since = _changed_at(session.folder / "armed")
+    guarded = session.record.place.get("guards", {}).get("guarded", [])
+    return [path for path in guarded if not 0 < _changed_at(path) <= since]
+
+
+def unmounted(paths: Iterable[str], mountinfo: str) -> list[str]:
+    fields = (line.split(" ") for line in mountinfo.splitlines())
+    live = (field[4] for field in fields if len(field) > 4 and not field[3].endswith("//deleted"))
+    points = {re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), point) for point in live}
+    return [path for path in paths if path not in points]
+
+
+def report_changes(session: Session, exposed: Iterable[str]) -> bool:
+    """Warn, once, of what changed where the session could write."""
+    guards = session.record.place.get("guards")
+    if not guards or not os.path.isdir(session.repo.worktree):
+        return False
+    since, changes = _changed_at(session.folder / "reported"), []
+    for path, was in guards["watched"].items():
+        if (now := _changed_at(path)) != was:
+            changes.append(f"{path} {'changed' if was else 'appeared'}")
+            guards["watched"][path] = now
+    for path in exposed:
+        if os.path.basename(path) in ("config", "config.worktree"):
+            settings = _digests(session.repo.git_config())
+            keys = (key for mark, key in settings.items() if mark not in guards["git_config"])
+            changes += [f"git's {re.sub('//[^/]*@', '//', key)} was set" for key in keys]
+            guards["git_config"] = list(settings)
+        else:
+            changes += [f"{name} changed" for name in _written_since(path, since)]
+    (session.folder / "reported").touch()
+    if changes:
+        session.save()
+        listed = "".join(f"\n  {change}" for change in changes[:20])
+        output.warn(
+            f"These steer what runs on your machine, and the session could write them:{listed}\n"
+            "If that was not you, undo it before you run git or an agent in this repo."
+        )
+    return bool(changes)
+
+
+def _digests(git_config: Mapping[str, str]) -> dict[str, str]:
+    """Settings can hold tokens, so only digests are stored."""
+    risky = (key for key in git_config if not re.fullmatch(_HARMLESS_KEYS, key))
+    return {files.digest(key, git_config[key]): key for key in risky}
+
+
+def _changed_at(path: str | Path) -> int:
+    """0 for a path that does not exist."""
+    with suppress(OSError):
+        return os.lstat(path).st_ctime_ns
+    return 0
+
+
+def _written_since(path: str, since: int) -> Iterator[str]:
+    found = (os.path.join(parent, name) for parent, _, names in os.walk(path) for name in names)
+    for name in found if os.path.isdir(path) else [path]:
+        if _changed_at(name) > since:
+            yield name
