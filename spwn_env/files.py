@@ -72,6 +72,17 @@ def locked(folder: Path, *, shared: bool = False, wait: bool = True) -> Iterator
             os.close(handle)
 
 
+@contextmanager
+def named_lock(name: str, *, wait: bool = True) -> Iterator[None]:
+    """One process at a time does the work of this name, such as making a shared image."""
+    folder = cache_dir() / "locks" / name
+    with locked(folder, wait=wait):
+        try:
+            yield
+        finally:
+            folder.rmdir()
+
+
 def remove_tree(path: Path) -> None:
     """Remove a folder of ours, read-only subfolders too (Go's module cache has them)."""
     import shutil

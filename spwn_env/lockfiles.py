@@ -42,7 +42,9 @@ def proposal(root: Path) -> list[str]:
     recipes = [candidates[0] for candidates in found if candidates]
     if not recipes:
         return []
-    inputs = [name for r in recipes for name in (r.lockfile, *r.manifests) if (root / name).exists()]
+    inputs = [
+        name for r in recipes for name in (r.lockfile, *r.manifests) if (root / name).exists()
+    ]
     outputs = [name for recipe in recipes for name in recipe.outputs]
     return [
         "",

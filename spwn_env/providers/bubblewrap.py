@@ -45,8 +45,8 @@ def furnish(session: Session) -> tuple[list[str], dict[str, str]]:
 
     # Only the system's folders: /run and /var hold sockets, such as Docker's, that lead out.
     words = [process.require("bwrap", _REMEDY), *_ISOLATION, "--dev", "/dev", "--proc", "/proc"]
-    for path in (*(f"/{name}" for name in _SYSTEM), os.path.realpath("/etc/resolv.conf")):
-        words += ["--ro-bind-try", path, path]
+    for part in (*(f"/{name}" for name in _SYSTEM), os.path.realpath("/etc/resolv.conf")):
+        words += ["--ro-bind-try", part, part]
     for mount in mounts:
         if mount.kind == "bind":
             words += ["--ro-bind" if mount.read_only else "--bind", mount.source, mount.target]

@@ -24,11 +24,16 @@ def furnish(
     repo, place = session.repo, session.record.place
     git_config = repo.git_config()
     layout = bind.lay_out(repo, git_config)
-    place["empty_folders"] = layout.empty_folders
-    rules = git_settings.ignore_rules(git_config, layout.empty_folders)
+    outputs = session.spec.cache.outputs if session.spec.cache else ()
+    place["empty_folders"] = [*layout.empty_folders, *outputs]
+    rules = git_settings.ignore_rules(git_config, place["empty_folders"])
     launcher.install_scripts(session, {"gitignore": rules})
-    with suppress(FileExistsError):
-        (session.scripts_dir / "worktree").symlink_to(repo.worktree)
+    link = session.scripts_dir / "worktree"
+    if not link.is_symlink():
+        with suppress(FileNotFoundError):
+            link.rmdir()  # a cached setup's mount point
+        link.symlink_to(repo.worktree)
+    bind.make_folders(repo, outputs)
     tripwire.arm(session, layout, git_config)
 
     env = git_settings.variables(git_config, repo.worktree, f"{SCRIPTS_INSIDE}/gitignore")

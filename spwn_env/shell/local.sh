@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2154
+# shellcheck shell=sh disable=SC2154,SC2013
 # The local provider's part of a launcher; see pane.sh.
 
 spwn_attempt() {

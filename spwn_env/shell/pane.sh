@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2154
+# shellcheck shell=sh disable=SC2154,SC2317,SC2329
 # Runs a command exactly once, and ends it with its pane, where the environment shares the
 # session's run folder with the host. The provider's part, above, defines:
 #   spwn_attempt COMMAND…  run inside.sh there, through spwn_client
@@ -70,6 +70,7 @@ if [ "$spwn_tries" = 0 ] && [ -z "${SPWN_ENV_STEP-}" ]; then
     eval "$spwn_guards_are_untouched" || spwn_revive "$@"
     eval "$spwn_login_is_shared" || spwn_env login </dev/null >&2
 fi
+# shellcheck disable=SC3067 # every sh has -O; anyone can make a folder in /dev/shm
 if [ -O "${spwn_values%/*}" ] && [ -r "$spwn_values" ] && [ -z "${SPWN_ENV_STEP-}" ]; then
     # shellcheck disable=SC1090
     . "$spwn_values"

@@ -2,7 +2,7 @@
 # Usage: reap.sh TOKEN
 # Ends the processes that have SPWN_ENV_PANE=TOKEN, and their descendants. A process group would
 # miss those in a session of their own, such as Claude's Bash tool. A prefix matches many tokens.
-# shellcheck disable=SC2009,SC2086
+# shellcheck disable=SC2009,SC2013,SC2086
 tag=SPWN_ENV_PANE=$1
 found=' '
 

@@ -70,6 +70,13 @@ def lay_out(repo: Repo, git_config: Mapping[str, str]) -> Layout:
     )
 
 
+def make_folders(repo: Repo, names: Iterable[str]) -> None:
+    for path in (Path(repo.worktree, name) for name in names):
+        if not _is_plain(path) or path.is_file():
+            raise SpwnEnvError(f"{path} is not a plain folder, and setup fills it.", "Remove it.")
+        path.mkdir(parents=True, exist_ok=True)
+
+
 def remove_empty_folders(repo: Repo, names: Iterable[str]) -> None:
     for name in names:
         with suppress(OSError):

@@ -172,7 +172,8 @@ class Engine:
         content = b"" if body is None else msgspec.json.encode(body)
         # In HTTP/1.0 the reply is not chunked, and ends with the connection.
         head = f"{method} {path} HTTP/1.0\r\nHost: docker\r\nContent-Length: {len(content)}\r\n"
-        deadline, chunks = time.monotonic() + timeout, []
+        deadline = time.monotonic() + timeout
+        chunks: list[bytes] = []
         try:
             with self._connect() as link:
                 link.sendall(f"{head}Content-Type: application/json\r\n\r\n".encode() + content)
@@ -207,7 +208,7 @@ class Engine:
         dial = self.argv("system", "dial-stdio")  # TLS and SSH as the `docker` command does them
         with far:
             child = subprocess.Popen(
-                dial, stdin=far, stdout=far, stderr=subprocess.DEVNULL, env=self.environment()
+                dial, stdin=far.fileno(), stdout=far.fileno(), stderr=subprocess.DEVNULL, env=self.environment()
             )
         with link, child:
             try:

@@ -12,9 +12,7 @@ from spwn_env.spec import Mount
 from spwn_env.state import Session
 
 
-def reclaim(
-    engine: Engine, session: Session, image: str, repo: Repo | None, *folders: str
-) -> None:
+def reclaim(engine: Engine, session: Session, image: str, repo: Repo | None, *folders: str) -> None:
     """Without this, `git worktree remove` and the host's next commit fail."""
     uid = os.getuid()
     # Other people's files in a main checkout are not the container's doing.

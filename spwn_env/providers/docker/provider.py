@@ -8,7 +8,7 @@ from shlex import join
 
 import msgspec
 
-from spwn_env import host_values, launcher, output, steps
+from spwn_env import files, host_values, launcher, output, steps
 from spwn_env.agents import claude, homes, login
 from spwn_env.agents.binaries import Platform
 from spwn_env.errors import SpwnEnvError, UsageError
@@ -77,7 +77,7 @@ class DockerProvider(Provider):
         state = (self.box.find() or {}).get("State", {})
         if restart or not state.get("Running"):
             tripwire.report_changes(self.session, touched)
-            self.furnish(self._image)  # the mounts' sources may be gone
+            self._make_mounts(self.furnish(self._image))  # their sources may be gone
         self.box.start(restart=restart)
 
     def refresh(self) -> str | None:
@@ -104,14 +104,18 @@ class DockerProvider(Provider):
 
     def after_steps(self) -> None:
         """Setup may have added to the login's PATH, and left files of root's."""
-        from spwn_env.providers.docker.ownership import reclaim
-
         image = self._image
         with suppress(SpwnEnvError):  # the step's own failure says more
             image.facts = user_image.probe(self.box.engine, self.box.name, image.facts)
             self._write_scripts(image)
-        if self.session.spec.user == "root" or steps_may_use_sudo(self.session.spec, image.facts):
-            reclaim(self.box.engine, self.session, image.tag, self.session.repo)
+        self.reclaim_after_steps()
+
+    def reclaim_after_steps(self, *folders: str) -> None:
+        from spwn_env.providers.docker.ownership import reclaim
+
+        session, image = self.session, self._image
+        if session.spec.user == "root" or steps_may_use_sudo(session.spec, image.facts):
+            reclaim(self.box.engine, session, image.tag, session.repo, *folders)
 
     def destroy(self, *, keep_data: bool) -> None:
         from spwn_env.providers.docker.ownership import reclaim
@@ -121,7 +125,9 @@ class DockerProvider(Provider):
         if keep_data:
             return
         tag = session.record.place.get("image", {}).get("tag") or session.record.made_from["image"]
-        ours = [str(session.run_dir), *map(str, session.folder.glob("outputs/*/*/files"))]
+        with suppress(OSError):
+            files.remove_tree(session.folder / "outputs")
+        ours = [str(session.run_dir), str(session.folder / "outputs")]
         reclaim(self.box.engine, session, tag, session.repo, *ours)
         shared_files.remove(session)
 
@@ -161,13 +167,16 @@ class DockerProvider(Provider):
 
     def run(self, new: Container, *extra: Mount, recoverable: bool = True) -> None:
         new.mounts = bind.merged(new.mounts, extra)
-        bind.make_mount_points(new.mounts)
-        tripwire.settle(self.session)
+        self._make_mounts(new)
         self.box.run(new, recoverable=recoverable)
         folder = self.session.spec.workspace_folder
         # A link, unlike a second mount, shares the worktree's guards.
         if folder and not any(Path(mount.target).is_relative_to(folder) for mount in new.mounts):
             self.box.as_root(_LINK, shared_files.WORKTREE, folder.rstrip("/"))
+
+    def _make_mounts(self, new: Container) -> None:
+        bind.make_mount_points(new.mounts)
+        tripwire.settle(self.session)
 
     def _write_scripts(self, image: Image) -> None:
         session = self.session
@@ -184,7 +193,9 @@ class DockerProvider(Provider):
 
     def _folder_ids(self) -> list[int]:
         session, ids = self.session, []
-        for folder in (session.repo.worktree, session.run_dir, session.scripts_dir):
+        outputs = session.spec.cache.outputs if session.spec.cache else ()
+        in_worktree = (os.path.join(session.repo.worktree, name) for name in ("", *outputs))
+        for folder in (*in_worktree, session.run_dir, session.scripts_dir):
             with suppress(OSError):
                 ids.append(os.stat(folder).st_ino)
         return ids

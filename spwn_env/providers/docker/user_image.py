@@ -52,12 +52,8 @@ def tag_for(base_id: str, user: str | None) -> str:
 
 def derive(engine: Engine, session: Session, base: Any, user: str | None) -> Image:
     tag, name = tag_for(base["Id"], user), helper_name(session)
-    lock = files.cache_dir() / "locks" / files.digest(tag)
-    with files.locked(lock):
-        try:
-            return find(engine, tag) or _derive(engine, session, name, base, user, tag)
-        finally:
-            lock.rmdir()
+    with files.named_lock(f"user-{files.digest(tag)}"):
+        return find(engine, tag) or _derive(engine, session, name, base, user, tag)
 
 
 def helper_name(session: Session) -> str:
@@ -104,7 +100,8 @@ def _derive(
     except EngineError as error:
         if "no such user" in error.cause:
             raise UsageError(
-                f"The image has no user {user!r}.", "Set `user` to one that it has, or leave it out."
+                f"The image has no user {user!r}.",
+                "Set `user` to one that it has, or leave it out.",
             ) from None
         if "is not running" in error.cause:
             raise UsageError(

@@ -1,0 +1,197 @@
+"""Setup that runs once per lockfile: in a container of its own, which becomes a snapshot.
+
+It runs at a path that leads to the worktree in every session, so that virtualenvs and the like,
+which record where they were made, work in the next one.
+"""
+
+import glob
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec.structs import replace
+
+from spwn_env import files, host_values, launcher, output, process, steps
+from spwn_env.errors import UsageError
+from spwn_env.providers.docker import container, outputs, snapshots, user_image
+from spwn_env.providers.docker.engine import EngineError
+from spwn_env.providers.docker.snapshots import Snapshot
+from spwn_env.providers.docker.user_image import Image
+from spwn_env.providers.shared_files import WORKTREE
+from spwn_env.repo import Repo
+from spwn_env.spec import Cache, Mount
+from spwn_env.state import Session
+
+if TYPE_CHECKING:
+    from spwn_env.providers.docker.provider import DockerProvider
+
+
+def inputs_digest(repo: Repo, cache: Cache) -> str:
+    parts: list[str | bytes] = []
+    for pattern in cache.inputs:
+        found = sorted(_input_files(Path(repo.worktree), pattern, cache.outputs))
+        if not found and not glob.has_magic(pattern):
+            raise UsageError(
+                f"`setup.inputs` names {pattern}, which {repo.worktree} does not have.",
+                "Commit it, or take it out of `setup.inputs`.",
+            )
+        for path in found:
+            parts += [str(path.relative_to(repo.worktree)), path.read_bytes()]
+    return files.digest(*parts)
+
+
+def create(provider: "DockerProvider", base: Image) -> Image:
+    """Start the session's container from the snapshot for its inputs, made now if need be."""
+    session, engine = provider.session, provider.box.engine
+    own = _own_folder(session)
+    key = _key(session, base, engine.endpoint.host)
+    with snapshots.hold(key):
+        finished = ((s, user_image.find(engine, s.tag)) for s in snapshots.stored(key) if s.about)
+        snapshot, image = next((pair for pair in finished if pair[1]), (None, None))
+        if is_new := snapshot is None:
+            snapshot, image = _make(provider, base, key)
+        if snapshot:
+            snapshot.use(own)
+    if snapshot:
+        session.record.done += steps.named(session.spec, steps.CACHEABLE)
+    _run(provider, image or base, snapshot, own)
+    if is_new:
+        for old in list(snapshots.surplus()):
+            old.drop()
+    else:
+        output.say("setup came from the cache")
+    return image or base
+
+
+def _run(provider: "DockerProvider", image: Image, snapshot: Snapshot | None, own: Path) -> None:
+    session = provider.session
+    targets = list(enumerate(_targets(session)))
+    if snapshot and targets and outputs.can_overlay(image.facts.rootless, snapshot.folder, own):
+        new = provider.furnish(image)
+        new.args += [outputs.overlay(snapshot.output(i), own / str(i), to) for i, to in targets]
+        try:
+            return provider.run(new)
+        except EngineError as error:
+            if "mount" not in error.cause:
+                raise
+            provider.box.remove(keep_data=True)
+    copies = [outputs.copy(snapshot and snapshot.output(i), own / str(i), to) for i, to in targets]
+    return provider.run(provider.furnish(image), *copies)
+
+
+def _make(provider: "DockerProvider", base: Image, key: str) -> tuple[Snapshot | None, Image | None]:
+    session, box = provider.session, provider.box
+    refused = files.cache_dir() / "uncacheable" / key
+    if not refused.exists():
+        snapshot = Snapshot.new(key)
+        try:
+            _set_up(provider, base, snapshot)
+            if not (leak := _file_with_a_secret(provider)):
+                return snapshot, _commit(provider, base, snapshot)
+            files.write_atomically(files.private_dir(refused.parent) / key, leak)
+        finally:
+            container.remove(box.engine, session, box.name)
+            provider.reclaim_after_steps(str(snapshot.folder))
+            if not snapshot.about:
+                files.remove_tree(snapshot.folder)
+    output.warn(
+        f"Setup is not cached, because it writes a passed variable's value to {refused.read_text()}."
+        "\nHave that file name the variable, or remove the file at the end of setup."
+    )
+    return None, None
+
+
+def _set_up(provider: "DockerProvider", base: Image, snapshot: Snapshot) -> None:
+    session, worktree = provider.session, provider.session.repo.worktree
+    new = provider.furnish(base, with_agents=False)
+    for index, target in enumerate(_targets(session)):
+        snapshot.output(index).mkdir()
+        new.mounts.append(Mount(str(snapshot.output(index)), target))
+    # Here it is a mount, not a link: tools resolve links before they record a path.
+    (session.scripts_dir / "worktree").unlink()
+    again = [mount for mount in new.mounts if Path(mount.target).is_relative_to(worktree)]
+    again = [replace(mount, target=WORKTREE + mount.target[len(worktree) :]) for mount in again]
+    provider.run(new, *again, recoverable=False)
+    values = steps.values_for(session, agents=False)
+    for step in steps.named(session.spec, steps.CACHEABLE).values():
+        cwd = _portable(session, step.cwd or worktree)
+        steps.run_inside(session, step, provider.launcher(), values=values, cwd=cwd)
+
+
+def _commit(provider: "DockerProvider", base: Image, snapshot: Snapshot) -> Image:
+    session, box = provider.session, provider.box
+    facts = user_image.probe(box.engine, box.name, base.facts)
+    labels = {container.CACHE_LABEL: "snapshot", user_image.FACTS_LABEL: container.as_label(facts)}
+    container.commit(box.engine, session, box.name, snapshot.tag, labels)
+    layer = box.engine.api("GET", f"/images/{snapshot.tag}/history")[0]["Size"]
+    du = [process.require("du", "Install coreutils."), "-sk", str(snapshot.folder)]
+    size = layer + 1024 * int(process.run(du, timeout=600).stdout.split()[0])
+    names = _cache(session).outputs
+    snapshot.finish(
+        snapshots.About(snapshots.VERSION, session.repo.main, box.engine.endpoint, size, names)
+    )
+    return Image(snapshot.tag, facts)
+
+
+def _file_with_a_secret(provider: "DockerProvider") -> str | None:
+    session, box = provider.session, provider.box
+    if not (secrets := host_values.secrets(session)):
+        return None
+    changes = box.engine.api("GET", f"/containers/{box.name}/changes") or []
+    listed = "".join(f"{change['Path']}\0" for change in changes)
+    found = box.as_root(
+        launcher.shell_source("find-values.sh"),
+        *_targets(session),
+        input=os.fsencode("\n".join([*secrets, "", listed])),
+    )
+    return os.fsdecode(found).partition("\n")[0] or None
+
+
+def _key(session: Session, base: Image, engine: str) -> str:
+    spec, cache = session.spec, _cache(session)
+    inputs = session.record.made_from["setup inputs"] = inputs_digest(session.repo, cache)
+    commands = [
+        (step.commands, _portable(session, step.cwd or session.repo.worktree))
+        for step in steps.named(spec, steps.CACHEABLE).values()
+    ]
+    variables = (spec.env, spec.late_env, host_values.resolve(session, agents=False))
+    setting = (spec.allow, spec.ports, spec.run_args, spec.user, cache.outputs)
+    # By repo, so that a repo that the user does not trust cannot fill the cache for another.
+    where = (session.repo.common_dir, engine, str(files.cache_dir()))
+    described = msgspec.json.encode([commands, variables, setting, where], order="sorted")
+    return files.digest(base.tag, inputs, described)
+
+
+def _portable(session: Session, folder: str) -> str:
+    for root in filter(None, (session.repo.worktree, session.spec.workspace_folder)):
+        if root != "/" and Path(folder).is_relative_to(root):
+            return WORKTREE + folder[len(root) :]
+    return folder
+
+
+def _own_folder(session: Session) -> Path:
+    with suppress(OSError):  # files of root's wait for `down`
+        files.remove_tree(session.folder / "outputs")
+    return files.private_dir(session.folder / "outputs" / os.urandom(4).hex())
+
+
+def _targets(session: Session) -> list[str]:
+    return [os.path.join(session.repo.worktree, name) for name in _cache(session).outputs]
+
+
+def _cache(session: Session) -> Cache:
+    assert session.spec.cache
+    return session.spec.cache
+
+
+def _input_files(root: Path, pattern: str, outputs: tuple[str, ...]) -> Iterator[Path]:
+    is_literal = (root / pattern).exists()
+    for name in [pattern] if is_literal else glob.glob(pattern, root_dir=root, recursive=True):
+        # `**/package.json` does not mean those of the dependencies.
+        is_output = "node_modules" in Path(name).parts or any(map(Path(name).is_relative_to, outputs))
+        if is_literal or not is_output:
+            path = root / name
+            yield from filter(Path.is_file, path.rglob("*") if path.is_dir() else [path])
