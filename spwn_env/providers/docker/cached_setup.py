@@ -61,7 +61,7 @@ def create(provider: "DockerProvider", base: Image) -> Image:
     if is_new:
         for old in list(snapshots.surplus()):
             old.drop()
-    else:
+    elif snapshot:
         output.say("setup came from the cache")
     return image or base
 
@@ -78,11 +78,16 @@ def _run(provider: "DockerProvider", image: Image, snapshot: Snapshot | None, ow
             if "mount" not in error.cause:
                 raise
             provider.box.remove(keep_data=True)
-    copies = [outputs.copy(snapshot and snapshot.output(i), own / str(i), to) for i, to in targets]
+    copies = [
+        outputs.copy(snapshot.output(i) if snapshot else None, own / str(i), to)
+        for i, to in targets
+    ]
     return provider.run(provider.furnish(image), *copies)
 
 
-def _make(provider: "DockerProvider", base: Image, key: str) -> tuple[Snapshot | None, Image | None]:
+def _make(
+    provider: "DockerProvider", base: Image, key: str
+) -> tuple[Snapshot | None, Image | None]:
     session, box = provider.session, provider.box
     refused = files.cache_dir() / "uncacheable" / key
     if not refused.exists():
@@ -98,7 +103,7 @@ def _make(provider: "DockerProvider", base: Image, key: str) -> tuple[Snapshot |
             if not snapshot.about:
                 files.remove_tree(snapshot.folder)
     output.warn(
-        f"Setup is not cached, because it writes a passed variable's value to {refused.read_text()}."
+        f"Setup is not cached: it writes a passed variable's value to {refused.read_text()}."
         "\nHave that file name the variable, or remove the file at the end of setup."
     )
     return None, None
@@ -191,7 +196,9 @@ def _input_files(root: Path, pattern: str, outputs: tuple[str, ...]) -> Iterator
     is_literal = (root / pattern).exists()
     for name in [pattern] if is_literal else glob.glob(pattern, root_dir=root, recursive=True):
         # `**/package.json` does not mean those of the dependencies.
-        is_output = "node_modules" in Path(name).parts or any(map(Path(name).is_relative_to, outputs))
+        is_output = "node_modules" in Path(name).parts or any(
+            map(Path(name).is_relative_to, outputs)
+        )
         if is_literal or not is_output:
             path = root / name
             yield from filter(Path.is_file, path.rglob("*") if path.is_dir() else [path])

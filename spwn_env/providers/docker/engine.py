@@ -208,7 +208,11 @@ class Engine:
         dial = self.argv("system", "dial-stdio")  # TLS and SSH as the `docker` command does them
         with far:
             child = subprocess.Popen(
-                dial, stdin=far.fileno(), stdout=far.fileno(), stderr=subprocess.DEVNULL, env=self.environment()
+                dial,
+                stdin=far.fileno(),
+                stdout=far.fileno(),
+                stderr=subprocess.DEVNULL,
+                env=self.environment(),
             )
         with link, child:
             try:

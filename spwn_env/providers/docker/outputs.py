@@ -23,7 +23,11 @@ def overlay(cached: Path, own: Path, target: str) -> str:
     upper, work = own / "changes", own / "work"
     for folder in (upper, work):
         folder.mkdir(parents=True)
-    options = ("type=overlay", "device=overlay", f"o=lowerdir={cached},upperdir={upper},workdir={work}")
+    options = (
+        "type=overlay",
+        "device=overlay",
+        f"o=lowerdir={cached},upperdir={upper},workdir={work}",
+    )
     mount = Mount("", target, kind="volume")
     return mount_flag(mount, "volume-nocopy=true", *(f"volume-opt={option}" for option in options))
 

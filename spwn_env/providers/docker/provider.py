@@ -194,7 +194,7 @@ class DockerProvider(Provider):
     def _folder_ids(self) -> list[int]:
         session, ids = self.session, []
         outputs = session.spec.cache.outputs if session.spec.cache else ()
-        in_worktree = (os.path.join(session.repo.worktree, name) for name in ("", *outputs))
+        in_worktree = (Path(session.repo.worktree, name) for name in ("", *outputs))
         for folder in (*in_worktree, session.run_dir, session.scripts_dir):
             with suppress(OSError):
                 ids.append(os.stat(folder).st_ino)
