@@ -1,0 +1,54 @@
+"""A second address for the lab's engine, which a test can take away and give back."""
+
+import socket
+import threading
+from contextlib import suppress
+
+from tests.support import lab
+
+
+class Relay:
+    def __init__(self, user, name="relay"):
+        self.path = user.root / f"{name}.sock"
+        self.endpoint = f"unix://{self.path}"
+        self.connections = 0
+        self._engine = lab.endpoint().removeprefix("unix://")
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(str(self.path))
+        self._listener.listen(64)
+        threading.Thread(target=self._accept, daemon=True).start()
+        user.closers.append(self._close)
+
+    def unplug(self):
+        self.path.rename(self.path.with_suffix(".away"))
+
+    def plug_in(self):
+        self.path.with_suffix(".away").rename(self.path)
+
+    def _close(self):
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                self.connections += 1
+                threading.Thread(target=self._join, args=[client], daemon=True).start()
+
+    def _join(self, client):
+        with client, socket.socket(socket.AF_UNIX) as engine:
+            engine.connect(self._engine)
+            sending = threading.Thread(target=_pour, args=[client, engine], daemon=True)
+            sending.start()
+            _pour(engine, client)
+            sending.join()
+
+
+def _pour(source, sink):
+    with suppress(OSError):
+        while chunk := source.recv(1 << 16):
+            sink.sendall(chunk)
+    with suppress(OSError):
+        sink.shutdown(socket.SHUT_WR)
