@@ -1,0 +1,51 @@
+"""Answer a hook that `spwn-env init` installed, or do a job for a route."""
+
+import argparse
+import os
+from importlib import import_module
+
+from spwn_env import output
+from spwn_env.errors import SpwnEnvError
+from spwn_env.hosts import protocol
+
+_HOSTS = ("claude", "paddock", "wave")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    # No `choices`: argparse would exit with 2, which to a host means "block this".
+    parser.add_argument("host")
+    parser.add_argument("event")
+
+
+def run(args: argparse.Namespace) -> int:
+    if (args.host, args.event) == ("route", "attach"):
+        return _attach()
+    if (args.host, args.event) == ("route", "watch"):
+        import_module("spwn_env.hosts.watcher").watch()
+        return 0
+    if os.environ.get("SPWN_ENV_SESSION"):
+        return 0
+    try:
+        event = protocol.read_event(args.event)
+        known = import_module(f"spwn_env.hosts.{args.host}").EVENTS if args.host in _HOSTS else {}
+        if args.event not in known:
+            raise SpwnEnvError(
+                f"This spwn-env has no {args.event} hook for {args.host}.", "Upgrade spwn-env."
+            )
+        known[args.event](event)
+    except SpwnEnvError as error:
+        output.say(str(error))
+        return protocol.REFUSE if args.event == protocol.GUARD else 1
+    return 0
+
+
+def _attach() -> int:
+    """Get ready the environment of the current folder, and print its ports."""
+    from spwn_env.hosts import attachment, routes
+
+    route = routes.Route.inherited()
+    if route is None:
+        raise SpwnEnvError("This session has ended.", "Start a new one.")
+    if ports := attachment.ports_of(attachment.attach(route, os.getcwd())):
+        print(ports)
+    return 0

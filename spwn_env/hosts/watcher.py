@@ -1,0 +1,64 @@
+"""One process for each user that ends idle environments. Hooks start it, and it stops by itself."""
+
+import fcntl
+import os
+import subprocess
+import time
+from contextlib import suppress
+
+from spwn_env import files, leases, output, process, state
+from spwn_env.errors import SpwnEnvError
+from spwn_env.hosts import routes
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_AFTER_FAILURE = 0.25, 3.0, 60.0
+
+
+def ensure() -> None:
+    """Start the watcher unless it runs. Its standard input is the lock that says so."""
+    lock = os.open(files.private_dir(files.state_dir()) / "watcher.lock", os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        subprocess.Popen(
+            [*process.own_command(), "hook", "route", "watch"],
+            stdin=lock,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            start_new_session=True,
+        )
+    except BlockingIOError:
+        pass
+    finally:
+        os.close(lock)
+
+
+def watch() -> None:
+    not_before: dict[str, float] = {}
+    while _has_work():
+        for route in routes.all_routes():
+            with suppress(OSError):
+                route.close_if_unused()
+        pause = _LONGEST_PAUSE
+        for session in _expiring():
+            try:
+                leases.note_use(session)
+                if time.monotonic() >= not_before.get(session.folder.name, 0):
+                    leases.expire(session)
+                pause = min(pause, leases.idle_timeout(session) / 10)
+            except (SpwnEnvError, OSError, subprocess.TimeoutExpired) as error:
+                not_before[session.folder.name] = time.monotonic() + _PAUSE_AFTER_FAILURE
+                with suppress(OSError), session.log.open("a", encoding="utf-8") as log:
+                    print(output.harmless(f"spwn-env: could not expire: {error}"), file=log)
+        time.sleep(max(pause, _SHORTEST_PAUSE))
+    # A hook that came after the last look found the lock taken, and counts on us.
+    fcntl.flock(0, fcntl.LOCK_UN)
+    if _has_work():
+        ensure()
+
+
+def _has_work() -> bool:
+    return bool(routes.all_routes() or _expiring())
+
+
+def _expiring() -> list[state.Session]:
+    return [session for session in state.all_sessions() if leases.expiry_key(session) is not None]
