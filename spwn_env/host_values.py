@@ -23,10 +23,21 @@ STORE = Path(f"/dev/shm/spwn-env-{os.getuid()}")
 def remember(session: Session, spec: Spec | None) -> None:
     """Keep the present values. One that is not set now keeps what it had."""
     present = {name: os.environ[name] for name in _names(spec) if name in os.environ}
-    known = _recall(session)
-    if {**known, **present} != known:
-        text = "\0".join(f"{name}={value}" for name, value in {**known, **present}.items())
+    kept = _recall(session)
+    if {**kept, **present} != kept:
+        text = "\0".join(f"{name}={value}" for name, value in {**kept, **present}.items())
         _write(STORE / session.name, text)
+
+
+def known(session: Session, spec: Spec) -> dict[str, str]:
+    """The host's variables, as `up` last saw those that `spec` reads."""
+    host = {**os.environ, **_recall(session)}
+    if spec.env_files:
+        from spwn_env import env_files
+
+        host |= env_files.values(spec.env_files)
+    output.hide(host[name] for name in _names(spec) if name in host and _looks_secret(host[name]))
+    return host
 
 
 def resolve(
@@ -34,8 +45,7 @@ def resolve(
 ) -> dict[str, str]:
     """The variables to set inside whose values come from the host."""
     spec = session.spec
-    host = {**os.environ, **_recall(session)}
-    output.hide(host[name] for name in _names(spec) if name in host and _looks_secret(host[name]))
+    host = known(session, spec)
     passed = (*(_names(None) if agents else ()), *spec.pass_env)
     values = {name: host[name] for name in passed if name in host and name not in spec.env}
     for name, text in spec.late_env.items():
@@ -46,21 +56,21 @@ def resolve(
 
 def literal(spec: Spec, container: Mapping[str, str]) -> dict[str, str]:
     """The rest of the config's variables, which may be written down."""
-    known = {**container, **spec.env}
+    inside = {**container, **spec.env}
     late = {name: text for name, text in spec.late_env.items() if not variables.host_names(text)}
-    return {**spec.env, **{name: variables.expand(text, {}, known) for name, text in late.items()}}
+    return {**spec.env, **{name: variables.expand(text, {}, inside) for name, text in late.items()}}
 
 
 def secrets(session: Session) -> list[str]:
     """The values that must not be found in anything that outlives the session."""
-    host = {**os.environ, **_recall(session)}
+    host = known(session, session.spec)
     lines = (line for name in _names(session.spec) for line in host.get(name, "").splitlines())
     return [line for line in lines if _looks_secret(line)]
 
 
 def unset(session: Session) -> list[str]:
-    known = _recall(session)
-    return [name for name in session.spec.pass_env if name not in known and name not in os.environ]
+    host = known(session, session.spec)
+    return [name for name in session.spec.pass_env if name not in host]
 
 
 def publish(session: Session, values: Mapping[str, str]) -> None:
@@ -85,7 +95,7 @@ def _names(spec: Spec | None) -> list[str]:
     if spec is None:
         return agents
     late = (name for text in spec.late_env.values() for name in variables.host_names(text))
-    return [*agents, *spec.pass_env, *late]
+    return [*agents, *spec.pass_env, *late, *spec.host_names]
 
 
 def _looks_secret(value: str) -> bool:

@@ -119,7 +119,7 @@ def _up(session: Session, request: Request, rebuild: bool, ask: Ask | None) -> N
     spec, made_from, metadata = provider.plan(loaded.spec)
     if metadata:
         spec = config.with_image_metadata(spec, repo, metadata)
-    if spec.asks != loaded.spec.asks:
+    if spec != loaded.spec:
         _approve(repo, spec, ask)
 
     why = "--rebuild was given" if rebuild else _what_changed(record, spec, made_from)
@@ -214,7 +214,7 @@ def _hold_panes(session: Session) -> None:
 
 
 def _approve(repo: Repo, spec: Spec, ask: Ask | None) -> None:
-    if spec.asks:
+    if spec.asks or spec.mounts or spec.steps or spec.services:
         from spwn_env import approval
 
         approval.require(repo, spec, ask)
@@ -247,11 +247,15 @@ def _what_changed(record: Record, spec: Spec, made_from: Mapping[str, str]) -> s
 
 def _recover(session: Session, *, strict: bool = False) -> bool:
     """Rebuild a lost record from the labels of the session's container."""
-    from spwn_env.providers.docker.recovery import recover
+    from spwn_env.providers.docker.recovery import read_label
 
     try:
-        return recover(session)
+        if not read_label(session):
+            return False
     except SpwnEnvError as error:
         if strict and isinstance(error, Unreachable):
             raise
         return False
+    output.say(f"recovered the record of {session.id} from its container")
+    session.save()
+    return True

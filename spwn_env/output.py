@@ -43,6 +43,12 @@ def warn(message: str) -> None:
     say(f"warning: {message}")
 
 
+def size(count: float) -> str:
+    unit, scale = ("GB", 1e9) if count >= 1e9 else ("MB", 1e6)
+    return f"{count / scale:.1f} {unit}"
+
+
 def trace(what: str, seconds: float) -> None:
     if verbose:
-        say(f"[{seconds * 1000:.0f} ms] {what}")
+        first, more, _ = what.partition("\n")  # the rest is one of our scripts
+        say(f"[{seconds * 1000:.0f} ms] {first}{'…' if more else ''}")

@@ -59,6 +59,7 @@ class Session:
         self.run_dir = folder / "run"  # one file per running command; the session can write here
         self.panes_dir = folder / "panes"  # one pipe per open pane
         self.scripts_dir = folder / "session"  # what starts a command inside
+        self.alerts = folder / "alerts"  # what changed while a guard was down
         self.predecessor = folder / "predecessor"  # names the container of spwn's example hook
 
     @classmethod

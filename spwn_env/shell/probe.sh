@@ -22,11 +22,17 @@ done
 # An rc file may print anything, wait for good, or leave something running on its output.
 login=${TMPDIR:-/tmp}/spwn-env-probe.$$
 cd || :
-"$shell" -lic "$variables >$login" </dev/null >/dev/null 2>&1 &
-prober=$!
-(sleep 10 && kill -s KILL $prober) >/dev/null 2>&1 &
-wait $prober
-kill -s KILL $! 2>/dev/null
+: >"$login"
+sleep 10 &
+timer=$!
+(
+    # The image's PATH must keep its order, which /etc/profile would undo; see adopt-user.sh.
+    SPWN_ENV_PATH=$PATH "$shell" -lic "$variables >$login" &
+    trap 'kill -s KILL $!' TERM
+    wait $!
+    kill $timer
+) </dev/null >/dev/null 2>&1 &
+wait $timer && kill $!
 path=$(tr '\0' '\n' <"$login" | grep '^PATH=')
 
 eval "$section"

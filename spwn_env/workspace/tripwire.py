@@ -62,33 +62,39 @@ def unmounted(paths: Iterable[str], mountinfo: str) -> list[str]:
     return [path for path in paths if path not in points]
 
 
-def report_changes(session: Session, exposed: Iterable[str]) -> bool:
+def report_changes(session: Session, exposed: Iterable[str]) -> None:
     """Warn, once, of what changed where the session could write."""
+    if found := changes(session, exposed)[:20]:
+        session.save()
+        (session.folder / "reported").touch()
+        with open(session.alerts, "a", errors="replace") as alerts:
+            alerts.writelines(f"{change}\n" for change in found)
+        listed = "".join(f"\n  {change}" for change in found)
+        output.warn(
+            f"These steer what runs on your machine, and the session could write them:{listed}\n"
+            "If that was not you, undo it before you run git or an agent in this repo."
+        )
+
+
+def changes(session: Session, exposed: Iterable[str]) -> list[str]:
+    """What is new since the last report. The record, in memory, takes it as known."""
     guards = session.record.place.get("guards")
     if not guards or not os.path.isdir(session.repo.worktree):
-        return False
-    since, changes = _changed_at(session.folder / "reported"), []
+        return []
+    since, found = _changed_at(session.folder / "reported"), []
     for path, was in guards["watched"].items():
         if (now := _changed_at(path)) != was:
-            changes.append(f"{path} {'changed' if was else 'appeared'}")
+            found += [f"{path} {'changed' if was else 'appeared'}"] if now else []
             guards["watched"][path] = now
     for path in exposed:
         if os.path.basename(path) in ("config", "config.worktree"):
             settings = _digests(session.repo.git_config())
             keys = (key for mark, key in settings.items() if mark not in guards["git_config"])
-            changes += [f"git's {re.sub('//[^/]*@', '//', key)} was set" for key in keys]
+            found += [f"git's {re.sub('//[^/]*@', '//', key)} was set" for key in keys]
             guards["git_config"] = list(settings)
         else:
-            changes += [f"{name} changed" for name in _written_since(path, since)]
-    (session.folder / "reported").touch()
-    if changes:
-        session.save()
-        listed = "".join(f"\n  {change}" for change in changes[:20])
-        output.warn(
-            f"These steer what runs on your machine, and the session could write them:{listed}\n"
-            "If that was not you, undo it before you run git or an agent in this repo."
-        )
-    return bool(changes)
+            found += [f"{name} changed" for name in _written_since(path, since)]
+    return found
 
 
 def _digests(git_config: Mapping[str, str]) -> dict[str, str]:

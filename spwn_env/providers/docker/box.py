@@ -10,7 +10,7 @@ from spwn_env import files, host_values
 from spwn_env.errors import SpwnEnvError
 from spwn_env.providers import Observation, Plan
 from spwn_env.providers.docker import container, user_image
-from spwn_env.providers.docker.container import IDLE, RECORD_LABEL, Container
+from spwn_env.providers.docker.container import RECORD_LABEL, Container
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.providers.docker.user_image import Facts, Image
 from spwn_env.spec import Spec
@@ -28,7 +28,12 @@ class Box:
     def plan(self, spec: Spec) -> Plan:
         base = self._fetch_base(spec)
         metadata = (base["Config"].get("Labels") or {}).get("devcontainer.metadata", "")
-        return Plan(spec, {"image": base["Id"]}, metadata)
+        made_from = {"image": base["Id"]}
+        if spec.services:
+            from spwn_env.providers.docker import surroundings
+
+            made_from |= surroundings.plan(self.engine, self.session, spec)
+        return Plan(spec, made_from, metadata)
 
     def image(self) -> Image:
         """The planned image, with the host's uid as a user."""
@@ -48,13 +53,16 @@ class Box:
             new.args += [f"--memory={limits.memory}", f"--memory-swap={limits.memory}"]
         if limits.cpus:
             new.args.append(f"--cpus={limits.cpus}")
-        if not steps_may_use_sudo(spec, facts):
+        if not (steps_may_use_sudo(spec, facts) or _keeps_privileges(spec)):
             new.args.append("--security-opt=no-new-privileges")
         if facts.selinux:  # the other way would relabel the user's files
             new.args.append("--security-opt=label=disable")
-        new.args.append(f"--user={'0' if spec.entrypoints else facts.user}")
-        if spec.entrypoints or not spec.override_command:
-            self._add_own_start(new)
+        new.args.append(f"--user={facts.user}")
+        new.entrypoints = list(spec.entrypoints)
+        if not spec.override_command:
+            self._add_own_command(new)
+        if new.entrypoints or new.command:
+            new.env |= spec.env
         return new
 
     def run(self, new: Container, *, recoverable: bool = True) -> None:
@@ -109,6 +117,9 @@ class Box:
             container.remove(self.engine, self.session, name)
         if surroundings := self._surroundings():
             surroundings.remove(self.engine, self.session, keep_data)
+        # An earlier config may have had services that this one lacks.
+        if not keep_data:
+            container.remove_all(self.engine, self.name)
 
     def as_root(self, script: str, *args: str, input: bytes = b"") -> bytes:
         command = ("/bin/sh", "-c", script, "sh", *args)
@@ -137,18 +148,17 @@ class Box:
         base = self.engine.inspect("images", self.session.record.made_from["image"])
         return base["Config"] if base else {}
 
-    def _add_own_start(self, new: Container) -> None:
+    def _add_own_command(self, new: Container) -> None:
         spec, config = self.session.spec, self._base_config()
-        lines = [f'(eval "${{{host_values.VARIABLE}-}}"', *spec.entrypoints]
-        if not spec.override_command:
-            new.script_args = [*(config.get("Entrypoint") or []), *(config.get("Cmd") or [])]
-            new.args.append(f"--user={config.get('User') or '0'}")
-        new.script = "\n".join([*lines, '"$@") &', IDLE])
-        new.env |= spec.env
+        entrypoint = config.get("Entrypoint") if spec.entrypoint is None else spec.entrypoint
+        default = config.get("Cmd") if spec.entrypoint is None else None
+        command = default if spec.command is None else spec.command
+        new.command = [*(entrypoint or []), *(command or [])]
+        new.args.append(f"--user={config.get('User') or '0'}")
 
     def _fetch_base(self, spec: Spec) -> Any:
         reference = spec.image
-        if spec.build or spec.devcontainer or not reference:
+        if spec.features or not reference:
             from spwn_env.providers.docker.build import image_for
 
             reference = image_for(self.engine, self.session, spec)
@@ -173,4 +183,9 @@ class Box:
 
 def steps_may_use_sudo(spec: Spec, facts: Facts) -> bool:
     """Setup often has `sudo apt-get`. Then each pane gives up privileges, not the container."""
-    return bool(spec.steps) and {"sudo", "setpriv"} <= set(facts.programs)
+    has_tools = {"sudo", "setpriv"} <= set(facts.programs)
+    return bool(spec.steps) and has_tools and not _keeps_privileges(spec)
+
+
+def _keeps_privileges(spec: Spec) -> bool:
+    return any("no-new-privileges" in arg and arg.endswith("false") for arg in spec.run_args)

@@ -16,7 +16,7 @@ NAME_LABEL = "spwn-env.name"
 RECORD_LABEL = "spwn-env.record"
 CACHE_LABEL = "spwn-env.cache"
 # It outlives a `pkill sleep`.
-IDLE = "while :; do sleep 86400; done"
+_IDLE = "while :; do sleep 86400; done"
 
 
 class Container(msgspec.Struct):
@@ -24,8 +24,8 @@ class Container(msgspec.Struct):
     env: dict[str, str] = {}  # no secret: these are in an argv
     mounts: list[Mount] = []
     args: list[str] = []  # of `docker run`
-    script: str = IDLE  # its main process
-    script_args: list[str] = []
+    entrypoints: list[str] = []  # shell lines, run in the background at each start, as root
+    command: list[str] = []  # run after them; the container outlives it
     secret_env: dict[str, str] = {}  # passed by name
 
     def run(self, engine: Engine, session: Session, name: str) -> None:
@@ -34,7 +34,12 @@ class Container(msgspec.Struct):
         args += [f"--env={key}={value}" for key, value in self.env.items()]
         args += [f"--env={key}" for key in self.secret_env]
         args += map(mount_flag, self.mounts)
-        args += ["--entrypoint=/bin/sh", self.image, "-c", self.script, "sh", *self.script_args]
+        script = _IDLE
+        if self.entrypoints or self.command:
+            lines = ['(eval "${SPWN_ENV_VALUES-}"', *self.entrypoints, '"$@") &', _IDLE]
+            script = "\n".join(lines)
+        args += ["--user=0"] if self.entrypoints else []
+        args += ["--entrypoint=/bin/sh", self.image, "-c", script, "sh", *self.command]
         try:
             engine.run(*args, env=self.secret_env)
         except EngineError as error:
@@ -68,6 +73,16 @@ def remove(engine: Engine, session: Session, name: str) -> bool:
         return False
     delete(engine, found["Id"])
     return True
+
+
+def remove_all(engine: Engine, name: str) -> None:
+    """Remove every object of the session of that name."""
+    label = f"{NAME_LABEL}={name}"
+    for found in engine.labelled("containers", label):
+        delete(engine, found["Id"])
+    for kind, key in (("networks", "Id"), ("volumes", "Name")):
+        for found in engine.labelled(kind, label):
+            engine.api("DELETE", f"/{kind}/{found[key]}")
 
 
 def delete(engine: Engine, container_id: str) -> None:

@@ -16,7 +16,7 @@ from spwn_env.state import Session
 FACTS_LABEL = "spwn-env.facts"
 BASE_LABEL = "spwn-env.base"
 UID_LABEL = "spwn-env.uid"
-_OF_THE_SHELL = ("_", "HOSTNAME", "OLDPWD", "PS1", "PWD", "SHLVL", "TERM", "LS_COLORS")
+_OF_THE_SHELL = ("_", "HOSTNAME", "OLDPWD", "PS1", "PWD", "SHLVL", "TERM", "SPWN_ENV_PATH")
 
 
 class Facts(msgspec.Struct):

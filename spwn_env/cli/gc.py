@@ -1,0 +1,32 @@
+"""Remove our own leftovers: sessions whose worktree is gone or that have expired, engine objects
+with no session, and unused snapshots. Live sessions, other users' objects and unsynced work stay."""
+
+import argparse
+from itertools import chain
+
+from spwn_env import output
+from spwn_env.errors import SpwnEnvError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dry-run", action="store_true", help="only say what would be removed")
+
+
+def run(args: argparse.Namespace) -> int:
+    from spwn_env import leftovers
+
+    found = failed = False
+    # Lazily: removing a session frees its snapshot, and that frees the image under it.
+    for what, remove in chain(
+        leftovers.of_sessions(), leftovers.unused_snapshots(), leftovers.on_engines()
+    ):
+        found = True
+        try:
+            verb = "Would remove" if args.dry_run else "Kept" if remove() is False else "Removed"
+            print(output.harmless(f"{verb} {what}"), flush=True)
+        except SpwnEnvError as error:
+            output.say(f"kept {what}\n{error}")
+            failed = True
+    if not found:
+        print("Nothing to remove.")
+    return int(failed)

@@ -1,0 +1,31 @@
+"""Show the last build and setup output, and what the network's allow-list refused."""
+
+import argparse
+
+from spwn_env import output
+from spwn_env.cli import common
+from spwn_env.errors import SpwnEnvError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", nargs="?", help="default: this worktree's session")
+
+
+def run(args: argparse.Namespace) -> int:
+    session = common.find_session(args.id)
+    if not session.folder.is_dir():
+        raise SpwnEnvError(f"There is no session {session.id}.", "`spwn-env ls` lists them.")
+    printed = False
+    for log in sorted(session.folder.glob("*log")):
+        with open(log, "rb") as lines:
+            for line in lines:
+                print(output.harmless(line), end="")
+                printed = True
+    if session.load() and session.record.spec and session.spec.allow is not None:
+        from spwn_env.providers.docker import surroundings
+        from spwn_env.providers.docker.engine import Engine
+
+        print(output.harmless(surroundings.logs(Engine.of(session), session)))
+    elif not printed:
+        output.say(f"nothing has been built or set up for {session.id}")
+    return 0

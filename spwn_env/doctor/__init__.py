@@ -1,0 +1,47 @@
+"""The checks of `spwn-env doctor`. None of them changes anything."""
+
+import os
+from collections.abc import Iterator
+
+from spwn_env import approval, config
+from spwn_env.doctor import hooks, machine, places
+from spwn_env.doctor.finding import Finding, failed
+from spwn_env.errors import SpwnEnvError
+from spwn_env.repo import Repo, find_repo
+from spwn_env.spec import Spec
+
+
+def diagnose() -> Iterator[Finding]:
+    repo, spec = None, None
+    try:
+        repo = find_repo(os.getcwd())
+    except SpwnEnvError as error:
+        yield Finding("repo", "warning", error.cause, "Run this in a repo to check its set-up too.")
+        spec = Spec()
+    yield from hooks.check(repo)
+    if repo:
+        try:
+            loaded = config.load(repo, preview=True)
+            spec = loaded.spec
+            yield Finding("config", "ok", f"The provider is {spec.provider}.")
+            for warning in loaded.warnings:
+                yield Finding("config", "warning", warning, "`spwn-env config` shows the rest.")
+            yield (consent := _approval(repo, spec))
+            if consent.status != "ok" and (spec.ssh or spec.provider == "kubernetes"):
+                spec = None  # reaching that machine is among the things to approve
+        except SpwnEnvError as error:
+            yield failed("config", error)
+    answers = True
+    for finding in places.check(spec) if spec else ():
+        answers &= not (finding.check == "engine" and finding.status == "error")
+        yield finding
+    yield from machine.agent()
+    yield from machine.disk()
+    yield from machine.sessions(search_engines=answers)
+
+
+def _approval(repo: Repo, spec: Spec) -> Finding:
+    if waiting := list(dict.fromkeys([*approval.pending(repo, spec), *approval.waiting(repo)])):
+        message = approval.describe(repo, waiting)
+        return Finding("approval", "error", message, "Run `spwn-env approve`.")
+    return Finding("approval", "ok", "Nothing waits for it.")

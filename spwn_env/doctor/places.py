@@ -1,0 +1,42 @@
+"""Can the place where the config puts sessions be reached, and has it the image?"""
+
+from collections.abc import Iterator
+from importlib import import_module
+
+from spwn_env.doctor.finding import Finding, failed
+from spwn_env.errors import SpwnEnvError
+from spwn_env.providers.docker.engine import Engine
+from spwn_env.spec import Spec
+
+
+def check(spec: Spec) -> Iterator[Finding]:
+    is_remote = spec.ssh or spec.provider == "kubernetes"
+    try:
+        if is_remote:
+            module = import_module(f"spwn_env.providers.{'ssh' if spec.ssh else 'kubernetes'}")
+            yield Finding("remote", "ok", module.check(spec))
+        elif spec.provider == "docker":
+            yield from _docker(spec)
+        elif spec.sandbox:
+            from spwn_env.providers import bubblewrap
+
+            yield Finding("engine", "ok", f"{bubblewrap.require()} works.")
+        else:
+            yield Finding("engine", "ok", "Sessions run on this machine, with no isolation.")
+    except SpwnEnvError as error:
+        yield failed("remote" if is_remote else "engine", error)
+
+
+def _docker(spec: Spec) -> Iterator[Finding]:
+    engine = Engine.current()
+    engine.argv()
+    version = engine.api("GET", "/version")
+    name = (version.get("Components") or [{"Name": "Docker"}])[0]["Name"]
+    yield Finding("engine", "ok", f"{name} {version['Version']} at {engine.endpoint.host}")
+    if not spec.image:
+        yield Finding("image", "ok", "It is built when a session needs it.")
+    elif engine.inspect("images", spec.image):
+        yield Finding("image", "ok", f"{spec.image} is here.")
+    else:
+        remedy = f"The first session pulls it. To do that now: docker pull {spec.image}"
+        yield Finding("image", "warning", f"{spec.image} is not on the engine.", remedy)
