@@ -6,13 +6,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from spwn_env import files, lifecycle, output
+from spwn_env import files, leases, lifecycle, output
 from spwn_env.errors import SpwnEnvError, Unreachable
-from spwn_env.hosts import leases
 from spwn_env.providers.docker import container, recovery, snapshots, user_image
 from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.state import Session, all_sessions, owner_of
-
 
 WORKSPACE_LABEL = "spwn-env.workspace"
 

@@ -1,5 +1,5 @@
 """Remove our own leftovers: sessions whose worktree is gone or that have expired, engine objects
-with no session, and unused snapshots. Live sessions, other users' objects and unsynced work stay."""
+with no session, and unused snapshots. Live sessions and unsynced work stay."""
 
 import argparse
 from itertools import chain

@@ -44,7 +44,9 @@ def disk() -> Iterator[Finding]:
         if about := snapshot.about:
             holds = ", ".join([*about.outputs, "the container's changes"])
             users = f"sessions using it: {snapshot.users}"
-            yield Finding("snapshot", "ok", f"{about.repo}: {holds}; {output.size(about.size)}; {users}")
+            yield Finding(
+                "snapshot", "ok", f"{about.repo}: {holds}; {output.size(about.size)}; {users}"
+            )
 
 
 def sessions(*, search_engines: bool) -> Iterator[Finding]:
