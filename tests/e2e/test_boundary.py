@@ -1,0 +1,240 @@
+"""What a session cannot change. Each guard has a control: the same command, with the guard off."""
+
+import os
+import socket
+import stat
+
+import pytest
+
+from tests.support import lab
+from tests.support.spwn import Spwn
+from tests.support.user import write
+
+SECRET = "s3cret-0f-the-h0st"
+ISOLATED = {"docker": {}, "sandbox": {"provider": "local", "local": {"sandbox": True}}}
+APPEND = 'mkdir -p "${1%/*}" && echo "# x" >>"$1"'
+REPLACE = 'mv "$1" "$1.old"'
+
+
+def start(user, kind, image, contents=None, **config):
+    if kind == "sandbox" and not user.which("bwrap"):
+        lab.missing("bubblewrap is not installed")
+    config = {**({"image": image} if kind == "docker" else ISOLATED[kind]), **config}
+    repo = user.repo(config, contents, approve=True, name=f"{kind}-{len(user.sessions())}")
+    return Spwn(user).create(repo, env={"PASSED": SECRET, "UNLISTED": "private"})
+
+
+@pytest.fixture(scope="module", params=ISOLATED)
+def session(request, module_user, image):
+    write(module_user.home, {".ssh/id": "key", ".claude/settings.json": "{}"})
+    write(module_user.home, {".claude/skills/one/SKILL.md": "A skill."})
+    started = start(module_user, request.param, image, {".mcp.json": "{}"}, pass_env=["PASSED"])
+    started.sibling = module_user.root / f"sibling-{request.param}"
+    module_user.git(started.project, "worktree", "add", "--quiet", started.sibling)
+    return started
+
+
+def trusted_paths(session):
+    git, worktree, home = session.project / ".git", session.worktree, session.user.home
+    entry = git / "worktrees" / worktree.name
+    names = ".spwn/env.toml .spwn/hooks/session-turn.sh .claude/settings.local.json"
+    return [
+        *(worktree / name for name in f"{names} .wave/settings.json .mcp.json .git".split()),
+        *(git / name for name in ("config", "config.worktree", "hooks/pre-commit", "info/exclude")),
+        *(entry / name for name in ("commondir", "gitdir", "config.worktree")),
+        git / "worktrees" / session.sibling.name / "HEAD",
+        session.sibling / "README.md",
+        session.project / ".spwn/env.local.toml",
+        home / ".claude/settings.json",
+        home / ".claude/skills/one/SKILL.md",
+        session.user.state / "approvals/new.json",
+        session.user.state / "sessions" / session.id / "enter",
+    ]
+
+
+def contents(paths):
+    return {path: path.read_bytes() if path.is_file() else None for path in paths}
+
+
+def test_what_the_host_trusts_cannot_be_changed(session):
+    paths = trusted_paths(session)
+    before = contents(paths)
+    folders = {path.parent for path in paths} - {session.worktree}
+    for script, targets in ((APPEND, paths), (REPLACE, [*paths, *folders])):
+        session.sh(f'for path; do (set -- "$path"; {script}); done; true', *targets)
+    assert contents(paths) == before
+    assert session.user.git(session.worktree, "status", "--porcelain", "--ignored") == ""
+
+
+def test_control_the_same_writes_succeed_with_no_guard(user, image):
+    session = start(user, "docker", image, {".mcp.json": "{}"})
+    session.sibling = user.root / "sibling"
+    user.git(session.project, "worktree", "add", "--quiet", session.sibling)
+    paths = trusted_paths(session)
+    before = contents(paths)
+    user.run("spwn-env", "down", session.id)
+    plain = ["run", "--rm", f"--user={os.getuid()}", f"--volume={user.root}:{user.root}", image]
+    lab.docker(*plain, "sh", "-c", f'for path; do set -- "$path"; {APPEND}; done', "sh", *paths)
+    assert all(path.read_bytes() != was for path, was in before.items())
+
+
+def test_everyday_git_works(session):
+    script = """
+        set -e; base=$(git branch --show-current)
+        git checkout -q -b topic; echo 1 >one; git add -A; git commit -qm One
+        git checkout -q "$base"; echo 2 >two; git add -A; git commit -qm Two
+        echo 3 >>two; echo 4 >new; git stash -q -u; test ! -e new; git stash pop -q
+        git add -A; git commit -qm Three; git rebase -q topic; git branch -q -d topic 2>/dev/null
+        git clone -q . /tmp/other; git -C /tmp/other commit -q --allow-empty -m Four
+        git fetch -q /tmp/other HEAD; git merge -q FETCH_HEAD; git clean -qfd
+    """
+    assert session.run("sh", "-c", script).stderr == ""
+    log = session.user.git(session.worktree, "log", "--format=%s").split()
+    assert log == ["Four", "Three", "Two", "One", "Start"]
+
+
+def test_home_and_variables_are_only_what_was_granted(session):
+    key = session.user.home / ".ssh/id"
+    session.spwn.daemon_env["OF_THE_DAEMON"] = "private"
+    script = 'cat "$1" ~/.claude/skills/one/SKILL.md; echo " $PASSED $UNLISTED$OF_THE_DAEMON"'
+    assert session.sh(script, key) == f"A skill. {SECRET}"
+
+
+def test_no_privilege_is_gained(session):
+    assert session.sh("grep NoNewPrivs /proc/self/status").split()[1] == "1"
+    assert session.run("touch", "/usr/bin/x", check=False).returncode
+
+
+def test_the_hosts_sockets_are_not_there(session):
+    path = session.user.root / "run/service.sock"
+    connect = "import socket, sys; socket.socket(socket.AF_UNIX).connect(sys.argv[1])"
+    path.unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(str(path))
+        server.listen()
+        session.user.run("python3", "-c", connect, path)
+        assert "FileNotFound" in session.run("python3", "-c", connect, path, check=False).stderr
+
+
+def test_secrets_are_in_no_file_or_argv_and_state_is_private(session):
+    user, pane = session.user, session.pane("sh", "-c", "echo open; read _")
+    pane.expect("open")
+    assert SECRET not in user.run("ps", "-axww", "-o", "args").stdout
+    pane.close()
+    assert (
+        SECRET
+        not in user.spwn_env(
+            "config", "--json", cwd=session.worktree, env={"PASSED": SECRET}
+        ).output
+    )
+    stored = [
+        path for root in (user.home, user.cache) for path in root.rglob("*") if path.is_file()
+    ]
+    assert [path for path in stored if SECRET.encode() in path.read_bytes()] == []
+    assert stat.S_IMODE(user.state.stat().st_mode) == 0o700
+
+
+@pytest.mark.parametrize("kind", ISOLATED)
+def test_a_guard_that_the_host_ended_comes_back(user, image, kind):
+    session = start(user, kind, image)
+    user.git(session.project, "config", "user.name", "Renamed")
+    tried = session.run("git", "config", "core.fsmonitor", "x", check=False)
+    assert tried.returncode
+    assert "warning" not in tried.stderr
+
+
+@pytest.mark.parametrize("kind", ISOLATED)
+def test_what_changed_while_a_guard_was_down_is_reported(user, image, kind):
+    session = start(user, kind, image)
+    steer = f"git config core.pager x; echo . >'{session.project}/.git/commondir'"
+    pane = session.pane("sh", "-c", f"echo open; read _; {steer}; echo wrote; read _")
+    pane.expect("open")
+    user.git(session.project, "config", "user.name", "Renamed")
+    pane.type("\r")
+    pane.expect("wrote")
+
+    report = session.fire("session-created").check().output
+    assert "core.pager was set" in report
+    assert "commondir appeared" in report
+    assert "user.name" not in report
+    findings = user.spwn_env("doctor", "--json", cwd=session.worktree, check=False).json()
+    assert any("core.pager" in f["message"] for f in findings if f["check"] == "guards")
+    pane.type("\r")
+    assert pane.wait() == 0
+
+
+def test_hooks_that_git_keeps_in_the_worktree_are_guarded(user, image):
+    repo = user.repo({"image": image}, {"tools/hooks/post-commit": "#!/bin/sh\n"})
+    user.git(repo, "config", "core.hooksPath", "tools/hooks")
+    session = Spwn(user).create(repo)
+    assert session.run("sh", "-c", APPEND, "sh", "tools/hooks/pre-push", check=False).returncode
+    assert session.run("mv", "tools", "moved", check=False).returncode
+    session.sh(APPEND, "tools/other")
+
+
+def test_a_main_checkout_is_guarded_too(user, image):
+    repo = user.repo({"image": image})
+    user.git(repo, "worktree", "add", "--quiet", "nested")
+    for script in ("mv .git x", "touch .git/hooks/x", "git config a.b c", "touch nested/x"):
+        assert user.spwn_env("exec", "--", "sh", "-c", script, cwd=repo, check=False).returncode
+    user.spwn_env("exec", "--", "git", "commit", "--allow-empty", "-m", "Inside", cwd=repo)
+
+
+def test_a_committed_link_does_not_mount_what_it_leads_to(user, image):
+    write(user.home, {".ssh/id": "key"})
+    repo = user.repo({"image": image})
+    (repo / ".claude").symlink_to(user.home / ".ssh")
+    user.commit(repo)
+    assert Spwn(user).create(repo).run("cat", ".claude/id", check=False).returncode
+
+
+def test_a_revival_ignores_an_edited_config(user, image):
+    session = start(user, "docker", image, env={"FROM": "record"})
+    write(user.home, {".ssh/id": "key"})
+    write(session.worktree, {".spwn/env.toml": f'image = "{image}"\nmounts = ["~/.ssh"]\n'})
+    lab.docker("rm", "--force", session.container)
+    assert session.sh("ls ~/.ssh; echo $FROM") == "record"
+    assert "spwn-env approve" in session.fire("session-created").output
+    assert session.sh("ls ~/.ssh; echo $FROM") == "record"
+    user.spwn_env("approve", "--yes", cwd=session.worktree)
+    session.fire("session-created").check()
+    assert session.sh("ls ~/.ssh") == "id"
+
+
+def test_processes_are_limited(user, image):
+    start_many = "for n in $(seq 60); do sleep 3 >/dev/null 2>&1 & done"
+    free = start(user, "docker", image)
+    assert (
+        lab.docker("inspect", "-f", "{{.HostConfig.PidsLimit}}", free.container).strip() == "4096"
+    )
+    free.sh(start_many)
+    limited = start(user, "docker", image, limits={"pids": 30})
+    assert "fork" in limited.run("sh", "-c", start_many, check=False).stderr
+
+
+def test_setup_may_use_sudo_and_a_pane_may_not(user):
+    # All that sudo needs of the kernel is to be set-uid.
+    image = lab.derive("RUN cp /usr/bin/env /usr/bin/sudo && chmod u+s /usr/bin/sudo")
+    session = start(user, "docker", image, setup={"run": "sudo mkdir /opt/tool build"})
+    assert session.sh("ls /opt; sudo id -u") == f"tool\n{os.getuid()}"
+    assert (session.worktree / "build").stat().st_uid == os.getuid()
+
+
+def test_a_sandbox_that_cannot_be_had_is_refused(user):
+    repo = user.repo(ISOLATED["sandbox"], approve=True)
+    write(user.bin, {"bwrap": "#!/bin/sh\necho 'No permissions to create a namespace' >&2; exit 1"})
+    session = Spwn(user).create(repo, check=False)
+    assert "bubblewrap does not work here" in session.created.output
+    assert session.run("touch", "ran", check=False).returncode == 125
+    assert not (session.worktree / "ran").exists()
+
+
+@pytest.mark.parametrize("id", ["a b'c\"$(touch x)`touch x`", "../../up", "-x\n::spwn:set:: a=b"])
+def test_an_id_stays_data(user, image, id):
+    session = Spwn(user).create(user.repo({"image": image}), id)
+    assert set(session.values) == {"exec", "execHeadless", "execShell"}
+    assert session.sh('printf %s "$SPWN_ENV_SESSION"') == id
+    assert [entry["id"] for entry in user.spwn_env("ls", "--json").json()] == [id]
+    session.delete()
+    assert user.leftovers() == []
+    assert list(user.root.rglob("x")) == []

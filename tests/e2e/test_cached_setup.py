@@ -1,0 +1,182 @@
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import lab
+from tests.support.user import write
+
+SECRET = "t0ken-f0r-the-index"
+STAMP = "echo run >>/counter/runs; date +%s%N | tee ~/stamp >deps/stamp"
+IGNORED = {".gitignore": "deps\n.venv\n", "lock": "1"}
+
+
+@pytest.fixture
+def user(new_user):
+    return new_user
+
+
+def project(user, image, run=STAMP, outputs=("deps",), contents=None, **config):
+    write(user.root, {"counter/runs": ""})
+    setup = {"run": run, "inputs": ["lock"], "outputs": list(outputs)}
+    config = {"image": image, "setup": setup, "mounts": [f"{user.root}/counter:/counter"], **config}
+    user.closers.append(lambda: drop_snapshots(user))
+    return user.repo(config, {**IGNORED, **(contents or {})}, approve=True)
+
+
+def drop_snapshots(user):
+    for folder in user.sessions():
+        user.spwn_env("down", folder.name)
+    user.spwn_env("gc")
+
+
+def runs(user):
+    return (user.root / "counter/runs").read_text().count("run")
+
+
+def snapshots(user):
+    return sorted((user.cache / "snapshots").glob("*"))
+
+
+@pytest.mark.parametrize("mode", ["overlay", "copy"])
+def test_setup_runs_once_and_each_session_has_a_private_copy(user, spwn, image, mode):
+    user.env["SPWN_ENV_SNAPSHOT_MODE"] = mode
+    repo = project(user, image)
+    first, second = spwn.create(repo), spwn.create(repo)
+    stamp = first.sh("cat deps/stamp")
+    assert second.sh("cat deps/stamp ~/stamp").split() == [stamp, stamp]
+    assert ("overlay" in second.sh("grep /deps /proc/mounts")) == (mode == "overlay")
+
+    first.sh("echo changed | tee -a deps/stamp ~/stamp; touch deps/new")
+    lab.docker("restart", "-t0", first.container)
+    assert first.sh("ls deps") == "new\nstamp"
+    lab.docker("rm", "--force", "--volumes", second.container)
+    for other in (second, spwn.create(repo)):
+        assert other.sh("ls deps; cat deps/stamp ~/stamp").split() == ["stamp", stamp, stamp]
+        other.delete()
+    assert runs(user) == 1
+    first.sh("rm deps/*")
+    first.delete()
+    assert user.leftovers() == []
+
+
+def test_inputs_command_and_variables_are_the_key(user, spwn, image):
+    repo = project(user, image, pass_env=["FLAVOUR"])
+    session = spwn.create(repo)
+    write(session.worktree, {"README.md": "Not an input."})
+    assert "making a new" not in session.fire("session-created").output
+    write(session.worktree, {"lock": "2"})
+    assert "setup inputs changed" in session.fire("session-created").output
+    assert runs(user) == 2
+    spwn.create(repo)
+    assert runs(user) == 2
+    spwn.create(repo, env={"FLAVOUR": "other"})
+    assert runs(user) == 3
+    config = repo / ".spwn/env.toml"
+    user.commit(repo, {config: config.read_text().replace("echo run", "echo  run")})
+    spwn.create(repo)
+    assert runs(user) == 4
+
+
+def test_sessions_that_start_together_run_setup_once(user, spwn, image):
+    repo = project(user, image, f"sleep 1; {STAMP}")
+    worktrees = [user.root / f"worktree-{index}" for index in range(4)]
+    for worktree in worktrees:
+        user.git(repo, "worktree", "add", "--quiet", worktree)
+    with ThreadPoolExecutor(4) as pool:
+        read = ("exec", "cat", "deps/stamp")
+        stamps = set(pool.map(lambda w: user.spwn_env(*read, cwd=w).stdout, worktrees))
+    assert (len(stamps), runs(user)) == (1, 1)
+
+
+def test_the_hosts_copy_neither_shows_nor_is_harmed(user, spwn, image):
+    repo = project(user, image, f"ls deps >~/seen; {STAMP}")
+    write(repo, {"deps/for-macos": "x"})
+    assert user.spwn_env("exec", "sh", "-c", "cat ~/seen; ls deps", cwd=repo).stdout == "stamp\n"
+    user.spwn_env("down", cwd=repo)
+    assert os.listdir(repo / "deps") == ["for-macos"]
+
+
+def test_a_virtualenv_works_in_another_worktree(user, spwn):
+    run = """python3 -m venv .venv
+        .venv/bin/python -c 'import os, site
+open(site.getsitepackages()[0] + "/app.pth", "w").write(os.path.realpath("src"))'"""
+    contents = {"src/app.py": "print('old')"}
+    repo = project(user, lab.image("full"), run, [".venv"], contents)
+    spwn.create(repo).delete()
+    second = spwn.create(repo)
+    assert "from the cache" in second.created.output
+    write(second.worktree, {"src/app.py": "print('mine')"})
+    assert second.sh(".venv/bin/pip --version").startswith("pip ")
+    assert second.sh(". .venv/bin/activate; python -c 'import app'") == "mine"
+
+
+def test_a_failed_setup_is_not_cached(user, spwn, image):
+    repo = project(user, image, f"{STAMP}; echo the cause; test -e /counter/fixed")
+    session = spwn.create(repo, check=False)
+    assert not session.created.ok
+    assert "the cause" in session.created.panel
+    assert snapshots(user) == []
+    write(user.root, {"counter/fixed": ""})
+    assert session.sh("ls deps") == "stamp"
+    assert runs(user) == 2
+
+
+def test_no_passed_value_or_login_is_in_a_snapshot(user, spwn, image):
+    write(user.home, {".claude/.credentials.json": '{"token": "l0gin-0f-the-user"}'})
+    run = f'test -n "$TOKEN" && test -z "$ANTHROPIC_API_KEY" && test ! -e ~/.claude && {STAMP}'
+    repo = project(user, image, run, pass_env=["TOKEN"])
+    session = spwn.create(repo, env={"TOKEN": SECRET, "ANTHROPIC_API_KEY": "dummy-key-1"})
+    assert session.sh("echo $TOKEN") == SECRET
+    (snapshot,) = snapshots(user)
+    tag = f"spwn-env/snapshot:{snapshot.name}"
+    described = lab.docker("inspect", tag) + lab.docker("history", "--no-trunc", tag)
+    assert SECRET not in described
+    assert session.id not in lab.docker("inspect", "-f", "{{.Config.Labels}}", tag)
+
+
+@pytest.mark.parametrize("file", ["~/.npmrc", "deps/config"])
+def test_a_setup_that_writes_a_secret_down_is_not_cached(user, spwn, image, file):
+    repo = project(user, image, f"echo key=$TOKEN >{file}; echo $TOKEN", pass_env=["TOKEN"])
+    session = spwn.create(repo, env={"TOKEN": SECRET})
+    assert "Setup is not cached" in session.created.output
+    assert snapshots(user) == []
+    assert session.sh(f"cat {file}") == f"key={SECRET}"
+    assert user.spwn_env("logs", session.id).stdout.split() == ["[hidden]", "[hidden]"]
+
+
+def test_old_snapshots_go_unless_they_are_in_use(user, spwn, image):
+    repo = project(user, image)
+    in_use = spwn.create(repo)
+    (kept,) = snapshots(user)
+    user.commit(repo, {"lock": "2"})
+    spwn.create(repo).delete()
+    (dropped,) = set(snapshots(user)) - {kept}
+    for folder in snapshots(user):
+        os.utime(folder, (time.time() - 15 * 86400,) * 2)
+    user.commit(repo, {"lock": "3"})
+    spwn.create(repo).delete()
+    assert len(snapshots(user)) == 2
+    assert dropped.name not in lab.docker("images", "spwn-env/snapshot")
+    assert "deps" in user.spwn_env("doctor", cwd=repo, check=False).stdout
+    user.spwn_env("gc")
+    assert snapshots(user) == [kept]
+    assert in_use.sh("ls deps") == "stamp"
+
+
+def test_a_devcontainers_first_commands_are_cached_and_the_later_ones_are_not(user, spwn, image):
+    described = f"""{{"image": "{image}", "onCreateCommand": "date +%N >~/created",
+        "postCreateCommand": "date +%N >~/post"}}"""
+    repo = user.repo({"setup": {"inputs": ["lock"]}}, {**IGNORED, ".devcontainer.json": described})
+    user.closers.append(lambda: drop_snapshots(user))
+    first, second = (spwn.create(repo).sh("cat ~/created ~/post").split() for _ in range(2))
+    assert first[0] == second[0]
+    assert first[1] != second[1]
+
+
+def test_tools_that_setup_puts_on_the_logins_path_are_found(user, spwn, image):
+    run = "mkdir ~/t; cp /bin/true ~/t/tool; echo 'PATH=~/t:$PATH' >>~/.bashrc"
+    repo = project(user, image, run, [])
+    for _ in range(2):
+        assert spwn.create(repo).sh("command -v tool").endswith("/t/tool")
