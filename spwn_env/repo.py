@@ -22,12 +22,13 @@ class Repo(Frozen, frozen=True):
             return None
         return head.removeprefix("ref: refs/heads/") if head.startswith("ref: ") else head[:8]
 
-    def git_config(self) -> dict[str, str]:
-        """The settings that git has in this worktree, on the host."""
-        git = process.require("git", "Install git.")
-        listed = process.run([git, "config", "--null", "--list"], cwd=self.worktree, timeout=10)
-        entries = (entry.partition("\n") for entry in os.fsdecode(listed.stdout).split("\0"))
-        return {key: value for key, _, value in entries if key}
+    def git_config(self, *scopes: str) -> dict[str, str]:
+        """The settings that git has in this worktree, on the host: all, or those of `scopes`."""
+        argv = [process.require("git", "Install git."), "config", "-z", "--show-scope", "--list"]
+        fields = os.fsdecode(process.run(argv, cwd=self.worktree, timeout=10).stdout).split("\0")
+        scoped = zip(fields[::2], fields[1::2], strict=False)
+        entries = (entry.partition("\n") for scope, entry in scoped if scope in (scopes or [scope]))
+        return {key: value for key, _, value in entries}
 
 
 def find_repo(folder: str | Path, project: str | None = None) -> Repo:

@@ -1,4 +1,4 @@
-"""`make soak`: a hundred sessions at once, then random operations with kills. SEED repeats a run."""
+"""`make soak`: 100 sessions at once, then random operations with kills. SEED repeats one."""
 
 import os
 import random

@@ -88,7 +88,7 @@ def changes(session: Session, exposed: Iterable[str]) -> list[str]:
             guards["watched"][path] = now
     for path in exposed:
         if os.path.basename(path) in ("config", "config.worktree"):
-            settings = _digests(session.repo.git_config())
+            settings = _digests(session.repo.git_config("local", "worktree"))
             keys = (key for mark, key in settings.items() if mark not in guards["git_config"])
             found += [f"git's {re.sub('//[^/]*@', '//', key)} was set" for key in keys]
             guards["git_config"] = list(settings)
