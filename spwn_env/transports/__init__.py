@@ -1,5 +1,6 @@
 """Ways to run a command somewhere else. Everything above them needs only an `sh` there."""
 
+import os
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,21 +10,32 @@ from spwn_env import output
 from spwn_env.errors import SpwnEnvError, Unreachable
 
 UPLOAD_SECONDS = 1800
+_INSTALL = (
+    'set -e; part=$0.$$.part; mkdir -p "${0%/*}"; cat >"$part" || :; '
+    '[ "$(wc -c <"$part")" -eq "$1" ] || rm "$part"; chmod 755 "$part"; mv -f "$part" "$0"'
+)
 
 
 class Transport(ABC):
     name: str  # the place, as the user knows it: "devbox"
+    unset: tuple[str, ...] = ()  # variables that would send `argv` somewhere else
 
     @abstractmethod
     def argv(self, command: Sequence[str], *, tty: bool = False) -> list[str]:
         """The host command that runs `command` there, with our standard streams.
 
-        It works in any environment, and a word of letters and digits may be appended to it.
+        A launcher runs it too, with one more word of letters, digits, dots and dashes.
         `command` is ours, never a user's: other text travels over standard input.
         """
 
+    def environment(self) -> dict[str, str]:
+        return {name: value for name, value in os.environ.items() if name not in self.unset}
+
     def connect(self) -> None:  # noqa: B027
         """Get ready for `argv`, or raise Unreachable."""
+
+    def reset(self) -> None:  # noqa: B027
+        """The link has gone silent, so let the next `connect` start afresh."""
 
     def disconnect(self) -> None:  # noqa: B027
         """End whatever `connect` left running."""
@@ -33,17 +45,20 @@ class Transport(ABC):
             f"{self.name} does not answer: {why}", "Try again when it is back. Nothing is lost."
         )
 
-    def put(self, source: Path, target: str) -> None:
-        """Copy a large file there."""
-        with source.open("rb") as content:
+    def install(self, program: Path, target: str) -> None:
+        """Copy a large program there. It appears whole, or not at all."""
+        with program.open("rb") as content:
+            size = str(os.fstat(content.fileno()).st_size)
             copied = subprocess.run(
-                self.argv(["sh", "-c", 'cat >"$0"', target]),
+                self.argv(["sh", "-c", _INSTALL, target, size]),
                 stdin=content,
+                env=self.environment(),
                 capture_output=True,
                 timeout=UPLOAD_SECONDS,
             )
         if copied.returncode:
+            said = output.harmless(copied.stderr).strip()
             raise SpwnEnvError(
-                f"Could not copy {source} to {self.name}: {output.harmless(copied.stderr).strip()}",
+                f"Could not copy {program.name} to {self.name}: {said}",
                 "Check the free space there, then try again.",
             )

@@ -13,7 +13,7 @@ from typing import IO, NoReturn
 
 from spwn_env import output
 from spwn_env.errors import SpwnEnvError
-from spwn_env.files import PACKAGE
+from spwn_env.launcher import shell_source
 from spwn_env.transports import Transport
 
 ANSWER_SECONDS = 8  # for a request to be acknowledged
@@ -30,10 +30,6 @@ class ScriptFailed(SpwnEnvError):
             "Fix that there, then try again.",
         )
         self.code = code
-
-
-def shipped(name: str) -> str:
-    return (PACKAGE / "shell" / name).read_text()
 
 
 def assignments(**variables: str) -> str:
@@ -68,7 +64,7 @@ class Shell:
         self._awaited: deque[Reply] = deque()
         self._heard = bytearray()
         self._complaints = b""
-        pipe = subprocess.PIPE
+        pipe, env = subprocess.PIPE, env or transport.environment()
         self._child = subprocess.Popen(
             transport.argv(["sh"]), stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, env=env
         )
@@ -76,7 +72,7 @@ class Shell:
         self._in, self._out, self._err = self._child.stdin, self._child.stdout, self._child.stderr
         self._sources = [self._out, self._err]
         os.set_blocking(self._in.fileno(), False)
-        self._write(b"mark='%s'\n%s" % (self._mark, shipped("serve.sh").encode()))
+        self._write(b"mark='%s'\n%s" % (self._mark, shell_source("serve.sh").encode()))
         # What comes before the mark is the noise of a login's rc files.
         self._read_to_mark(io.BytesIO(), ANSWER_SECONDS)
 
@@ -111,6 +107,16 @@ class Shell:
             return reply.wait()
         finally:
             output.trace(f"{self.transport.name}: {script.split()[0]}", time.monotonic() - started)
+
+    def write(self, path: str, content: bytes) -> None:
+        """Replace a file there with a private one, unless the link is cut half-way."""
+        self.run(
+            f"umask 077; {assignments(path=path, size=str(len(content)))}"
+            '[ -d "${path%/*}" ] || mkdir -p "${path%/*}"\n'
+            'cat >"$path.part"; [ "$(wc -c <"$path.part")" -eq "$size" ]\n'
+            'mv -f "$path.part" "$path"',
+            content,
+        )
 
     def close(self) -> None:
         if self._in.closed:
@@ -174,6 +180,7 @@ class Shell:
             self._sources, [self._in] if data else [], [], patience
         )
         if not readable and not writable:
+            self.transport.reset()
             self._fail(f"no reply within {patience:.0f} s")
         if self._err in readable:
             complaint = self._err.read(_CHUNK)

@@ -9,13 +9,13 @@ import sys
 import pytest
 
 from spwn_env.errors import SpwnEnvError, Unreachable
+from spwn_env.launcher import shell_source
 from spwn_env.transports.local import LocalTransport
-from spwn_env.transports.shell import shipped
 from spwn_env.workspace.sync import engine
 from tests.support.pair import Pair, commit, contents, git, new_repo
 from tests.support.user import write
 
-SETUP_BYTES = len(shipped("serve.sh") + shipped("sync.sh"))
+SETUP_BYTES = len(shell_source("serve.sh") + shell_source("sync.sh"))
 LINES = "".join(f"line {number}\n" for number in range(20))
 FILES = {"a": LINES, "b": "b\n", "src/c": "c\n", ".gitignore": "*.log\nbuild/\n.env\n"}
 
@@ -201,9 +201,10 @@ def test_a_missing_worktree_leaves_the_remote_alone(pair):
     with pytest.raises(SpwnEnvError, match="is gone"):
         pair.sync()
     assert contents(pair.remote).keys() == FILES.keys()
-    assert not pair.engine.remote_has_news()
+    assert not pair.sync(only_for_news=True)
     write(pair.remote, {"b": "news"})
-    assert pair.engine.remote_has_news()
+    with pytest.raises(SpwnEnvError, match="is gone"):
+        pair.sync(only_for_news=True)
 
 
 @pytest.mark.parametrize("damaged", ["ledger.json", "store/index"])

@@ -7,7 +7,8 @@ from shlex import join, quote
 from typing import IO
 
 from spwn_env.errors import SpwnEnvError
-from spwn_env.transports.shell import Reply, Shell, assignments, shipped
+from spwn_env.launcher import shell_source
+from spwn_env.transports.shell import Reply, Shell, assignments
 from spwn_env.workspace.sync.git import PACK, revisions
 
 
@@ -33,22 +34,13 @@ class End:
         self.shell = shell
         self.work = work
         self.store = store
-        shell.define(assignments(store=store, work=work) + shipped("sync.sh"))
+        shell.define(assignments(store=store, work=work) + shell_source("sync.sh"))
 
     def call(self, *words: str, input: bytes | IO[bytes] = b"") -> bytes:
         return self.shell.run(join(words), input)
 
     def start(self, *words: str) -> Reply:
         return self.shell.start(join(words))
-
-    def write(self, path: str, content: bytes) -> None:
-        """Replace a file of the store."""
-        target = quote(f"{self.store}/{path}")
-        self.shell.run(
-            f'cat >{target}.new; [ "$(wc -c <{target}.new)" -eq {len(content)} ]\n'
-            f"mv -f {target}.new {target}",
-            content,
-        )
 
     def fetch(
         self, git: Sequence[str], wanted: Sequence[str], known: Sequence[str], sink: IO[bytes]

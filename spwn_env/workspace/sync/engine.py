@@ -61,13 +61,20 @@ class Sync:
         if self._host_end:
             self._host_end.shell.close()
 
-    def run(self, *, send: bool = True) -> bool:
-        """Bring the two ends into step. Returns whether anything had changed."""
+    def run(self, *, send: bool = True, only_for_news: bool = False) -> bool:
+        """Bring the two ends into step. Returns whether anything had changed.
+
+        With `only_for_news`, the host is not looked at unless the remote has changed.
+        """
         with files.locked(self._folder):
             before = ledger.load(self._ledger_path)
+            news = self._news(before) if only_for_news else None
+            if only_for_news and not news:
+                return False
             for remaining in reversed(range(_ROUNDS)):
                 try:
-                    if self._round(send):
+                    view, news = news, None
+                    if self._round(send, view):
                         return self._ledger != before
                 except (GitFailed, ScriptFailed):
                     # Most often a file or a ref changed under us, which a new look settles.
@@ -78,21 +85,22 @@ class Sync:
                     time.sleep(0.05 * (_ROUNDS - remaining))
         raise SpwnEnvError("The sync did not settle.", "Try again. Nothing is lost.")
 
-    def remote_has_news(self) -> bool:
-        """A look at the remote alone, which needs no worktree."""
-        with files.locked(self._folder):
-            known = ledger.load(self._ledger_path)
-            folders = [".", *(known.submodules if known else [])]
+    def _news(self, known: Ledger | None) -> View | None:
+        folders = [".", *(known.submodules if known else [])]
+        try:
             view = parse_view(self._remote.call("survey", *folders))
+        except ScriptFailed:
+            return View()
         self.unreadable = view.skipped
         if known is None or (view.identity, view.tree) != (known.identity, known.trees.remote):
-            return True
-        return any(
+            return view
+        moved = any(
             repo.present and repo.refs != known.repos.get(folder, Refs()).remote
             for folder, repo in zip(folders, view.repos, strict=False)
         )
+        return view if moved else None
 
-    def _round(self, send: bool) -> bool:
+    def _round(self, send: bool, view: View | None) -> bool:
         """Returns whether the ends are in step."""
         if not os.path.exists(os.path.join(self._repo.worktree, ".git")):
             raise SpwnEnvError(f"The worktree {self._repo.worktree} is gone.", "Restore it.")
@@ -101,11 +109,14 @@ class Sync:
             known = self._start_over()
         self._ledger = known
         folders = [".", *known.submodules]
-        far, near = self._remote.start("survey", *folders), self._host.start("snapshot")
+        unscanned = view is not None and view.identity == known.identity
+        far = None if unscanned else self._remote.start("survey", *folders)
+        near = self._host.start(":" if unscanned else "snapshot")
         histories = [history for folder in folders if (history := self._history(folder))]
         for history in histories:
             history.look()
-        view = parse_view(far.wait())
+        view = parse_view(far.wait()) if far else view
+        assert view
         if view.identity != known.identity:
             near.wait()
             self._report("The remote copy was gone, so it is being made again.")
@@ -118,7 +129,9 @@ class Sync:
             self._save()
         if view.tree != known.trees.remote:
             near.wait()
-            view = self._pull_files(view, repos)
+            self._pull_files(view, repos)
+            unscanned = True
+        if unscanned:
             near = self._host.start("snapshot")
         for history in histories:
             repo, refs = repos[history.folder], known.repos.get(history.folder)
@@ -134,7 +147,7 @@ class Sync:
         near.wait()
         return True
 
-    def _pull_files(self, view: View, repos: dict[str, RepoView]) -> View:
+    def _pull_files(self, view: View, repos: dict[str, RepoView]) -> None:
         known = self._ledger
         changes = self._fetch(view.tree)
         # Half of an `rm -rf` cannot be told from an edit, so let it finish.
@@ -170,7 +183,6 @@ class Sync:
         host = view.tree if whole else self._edited(known.trees.host, merge.taken + refill)
         known.trees = Trees(host, view.tree)
         self._save()
-        return view
 
     def _fetch(self, tree: str) -> list[Change]:
         with TemporaryFile(dir=self._folder) as pack:
@@ -239,8 +251,8 @@ class Sync:
             if near:
                 near.wait()
             files.write_atomically(self._store.git_dir / "forced", listing)
-            self._remote.write("forced", listing)
-            self._remote.write("info/exclude", rules)
+            self._remote.shell.write(f"{self._remote.store}/forced", listing)
+            self._remote.shell.write(f"{self._remote.store}/info/exclude", rules)
             self._remote.start("share_ignore_rules")
         known.surveyed, known.extras, known.submodules = surveyed, extras, submodules
         self._save()

@@ -1,0 +1,259 @@
+"""Environments that hold a copy of the worktree: a machine over SSH, a container, a pod.
+
+A subclass gives a transport and says how its machine comes and goes. The sync, the launcher, the
+agents and their transcripts are the same for all.
+"""
+
+import os
+import socket
+import time
+from abc import abstractmethod
+from collections.abc import Mapping
+from contextlib import suppress
+from shlex import join, quote
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from spwn_env import host_values, launcher, output
+from spwn_env.errors import SpwnEnvError, Unreachable
+from spwn_env.providers import Observation, Provider
+from spwn_env.providers.synced import control, notices
+from spwn_env.providers.synced.site import Site, token_prefix
+from spwn_env.transports import Transport
+from spwn_env.transports.shell import Shell
+
+if TYPE_CHECKING:
+    from spwn_env.providers.synced.furnish import Facts
+
+
+class SyncedProvider(Provider):
+    # False where `remove_machine(keep_data=True)` cannot keep the files, as with a pod.
+    files_outlive_machine = True
+    # Whether `inspect_machine` is cheap enough to come before every command.
+    inspects_quickly = False
+
+    @property
+    @abstractmethod
+    def transport(self) -> Transport: ...
+
+    @abstractmethod
+    def site(self, home: str) -> Site:
+        """Where things go, given the home folder there. The user must be able to make them."""
+
+    @abstractmethod
+    def forwarder(self) -> list[str]:
+        """A command that forwards `self.ports`. It may run for good, or exit 0 if the connection
+        does the rest; the keeper runs it again when it fails, and after a reconnection."""
+
+    def inspect_machine(self) -> Observation:
+        return Observation("running")
+
+    def create_machine(self) -> None:
+        """Return once the transport works."""
+
+    def start_machine(self) -> None:
+        """Bring back a `stopped` machine."""
+
+    def recover_machine(self) -> bool:
+        """Make a `missing` machine's files reachable for a last sync. False if they are gone."""
+        return False
+
+    def remove_machine(self, *, keep_data: bool) -> None:
+        """Called once all work is on the host, and the session's processes have ended."""
+
+    def remove_files(self, shell: Shell, site: Site) -> None:
+        """For a machine that stays."""
+
+    def provide_agents(self, shell: Shell, site: Site, facts: "Facts") -> Mapping[str, str]:
+        """The paths there, by name, of the agents that are not on its PATH."""
+        from spwn_env.providers.synced import furnish
+
+        return furnish.send_programs(shell, site.cache, facts.platform, facts.programs)
+
+    def disconnect(self) -> None:
+        self.transport.disconnect()
+
+    def describe_copy(self, site: Site) -> str:
+        return f"{site.work} on {self.transport.name}"
+
+    def variables(self) -> dict[str, str]:
+        """To set for each command, before the config's own."""
+        return {}
+
+    def client(self, command: list[str], *, tty: bool, step: bool) -> list[str]:
+        """How the launcher runs a pane's command, or a setup step's."""
+        return self.transport.argv(command, tty=tty)
+
+    @property
+    def ports(self) -> dict[int, int]:
+        """Each port there, and the port on the host's loopback that leads to it."""
+        urls = self.session.record.ports
+        return {int(port): int(url.rpartition(":")[2]) for port, url in urls.items()}
+
+    def inspect(self) -> Observation:
+        seen, site = self.inspect_machine(), Site.of(self.session)
+        if seen.status != "running":
+            return seen
+        with Shell(self.transport) as shell:
+            made = site and shell.run(f"[ ! -f {quote(site.scripts)}/env.sh ] || echo yes")
+        return seen if made else Observation("missing", f"is gone from {self.transport.name}")
+
+    def create(self) -> None:
+        from spwn_env.agents import homes
+        from spwn_env.providers.synced import agent_files, furnish
+        from spwn_env.providers.synced.link import Link
+
+        session = self.session
+        control.stop(session)
+        self.create_machine()
+        with Shell(self.transport) as shell:
+            facts = furnish.probe(session, shell)
+            site = Site.of(session) or self.site(facts.home)
+            programs = self.provide_agents(shell, site, facts)
+            session.record.place |= {"site": msgspec.to_builtins(site), "agents": [*programs]}
+            session.record.shell = session.spec.shell or facts.shell
+            self.choose_ports()
+            session.save()
+            furnish.seed_agents(session, shell, site, programs)
+            self._write_scripts(shell, site, facts)
+            agent_files.seen_path(session).unlink(missing_ok=True)
+            with Link(session, shell) as link:
+                link.sync()
+        homes.warn_of_gaps(host_values.resolve(session))
+        self._keep()
+
+    def start(self) -> None:
+        control.stop(self.session)
+        self.start_machine()
+        self.session.save()
+        if (seen := self.inspect()).status != "running":
+            raise SpwnEnvError(f"it {seen.why}", "Try again.")
+        self._keep()
+
+    def refresh(self) -> None:
+        if not host_values.STORE.exists() and host_values.resolve(self.session):
+            control.stop(self.session)  # its environment is the only place for new values
+        self._keep()
+
+    def after_steps(self) -> None:
+        """Setup may have added to the login's PATH."""
+        from spwn_env.providers.synced import furnish
+
+        if site := Site.of(self.session):
+            with suppress(SpwnEnvError), Shell(self.transport) as shell:
+                self._write_scripts(shell, site, furnish.probe(self.session, shell))
+
+    def sync(self) -> None:
+        from spwn_env.providers.synced.link import Link, Lost
+
+        with suppress(Lost), Link(self.session, Shell(self.transport)) as link:
+            link.sync()
+        notices.show(self.session)
+
+    def destroy(self, *, keep_data: bool) -> None:
+        control.stop(self.session)
+        if site := Site.of(self.session):
+            try:
+                self._empty(site, keep_data)
+            except (SpwnEnvError, OSError) as error:
+                if not (keep_data and self.files_outlive_machine):
+                    raise self._kept(site, error) from None
+            finally:
+                notices.show(self.session)
+        self.remove_machine(keep_data=keep_data)
+        self.disconnect()
+
+    def launcher(self) -> str:
+        site = Site.of(self.session)
+        assert site
+        enter = ["/bin/sh", f"{site.scripts}/enter.sh"]
+        return launcher.script(
+            self.session,
+            "synced.sh",
+            token_prefix=token_prefix(self.session),
+            unset=" ".join(self.transport.unset),
+            client_on_terminal=join(self.client(enter, tty=True, step=False)),
+            client_on_pipes=join(self.client(enter, tty=False, step=False)),
+            client_for_steps=join(self.client(enter, tty=False, step=True)),
+        )
+
+    def choose_ports(self) -> None:
+        """Give each port a free one on the host: the same as before, if that can be."""
+        former, urls = self.ports, {}
+        for port in self.session.spec.ports:
+            with socket.socket() as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                try:
+                    probe.bind(("127.0.0.1", former.get(port, 0)))
+                except OSError:
+                    probe.bind(("127.0.0.1", 0))
+                urls[str(port)] = f"http://127.0.0.1:{probe.getsockname()[1]}"
+        self.session.record.ports = urls
+
+    def _empty(self, site: Site, keep_data: bool) -> None:
+        """End the session's processes, and bring their work here."""
+        from spwn_env.providers.synced.link import Link
+
+        status = self.inspect_machine().status
+        if status != "running" and keep_data and self.files_outlive_machine:
+            return
+        if status == "stopped":
+            self.start_machine()
+        elif status != "running" and not self.recover_machine():
+            return
+        with Link(self.session, Shell(self.transport)) as link:
+            reap = ["sh", "-c", launcher.shell_source("reap.sh"), "sh", token_prefix(self.session)]
+            link.shell.run(f"{join(reap)} || :")
+            if link.shell.run(
+                f"[ ! -d {quote(site.work)} ] || ls -A {quote(site.work)} | head -n 1"
+            ):
+                link.sync(only_for_news=True, last=True)
+            if unread := link.files.unreadable:
+                raise SpwnEnvError(f"{unread[0]} cannot be read there.", "Change its mode.")
+            link.shell.run(join(["rm", "-rf", site.scripts, f"{site.root}/run"]))
+            if not keep_data:
+                self.remove_files(link.shell, site)
+
+    def _kept(self, site: Site, error: SpwnEnvError | OSError) -> SpwnEnvError:
+        from spwn_env.cli import explain
+
+        self.disconnect()
+        failure, again = explain(error), f"`spwn-env down {quote(self.session.id)}`"
+        where = self.describe_copy(site)
+        cause = f"{failure.cause}\nThe copy may hold work that is not here, so it stays: {where}."
+        if isinstance(error, Unreachable):
+            return Unreachable(
+                cause,
+                f"Run {again} when it answers. If it never will, delete {self.session.folder}.",
+            )
+        return SpwnEnvError(
+            cause,
+            f"{failure.remedy} Or take what you need and empty that folder. Then run {again}.",
+        )
+
+    def _write_scripts(self, shell: Shell, site: Site, facts: "Facts") -> None:
+        from spwn_env.providers.synced import furnish
+
+        ours = {"DISABLE_AUTOUPDATER": "1"} if self.session.record.place.get("agents") else {}
+        furnish.write_scripts(self.session, shell, site, facts, ours | self.variables())
+
+    def _keep(self) -> None:
+        notices.show(self.session)
+        if control.is_running(self.session):
+            return
+        control.start(self.session)
+        deadline = time.monotonic() + 10
+        for port, here in self.ports.items():
+            while not _listens(here) and time.monotonic() < deadline:
+                time.sleep(0.02)
+            if not _listens(here):
+                output.warn(f"Port {port} is not forwarded yet. See {self._keeper_log()}.")
+
+    def _keeper_log(self) -> str:
+        return os.path.join(control.folder_of(self.session), "log")
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

@@ -1,0 +1,40 @@
+"""Starting and stopping a session's keeper. It holds a lock on its folder while it runs."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from spwn_env import files, process
+from spwn_env.state import Session
+
+
+def folder_of(session: Session) -> Path:
+    return session.folder / "keeper"
+
+
+def is_running(session: Session) -> bool:
+    try:
+        with files.locked(folder_of(session), wait=False, shared=True):
+            return False
+    except BlockingIOError:
+        return True
+
+
+def start(session: Session) -> None:
+    """Returns once the keeper has read the record, and listens."""
+    files.private_dir(session.panes_dir)
+    if not is_running(session):
+        command = [*process.own_command(), "remote", "keep", "--", str(session.folder)]
+        process.run(command, timeout=60, cwd="/")
+
+
+def stop(session: Session) -> None:
+    """Open panes carry on, and the next keeper adopts them."""
+    started = time.monotonic()
+    while is_running(session) and (waited := time.monotonic() - started) < 10:
+        with suppress(OSError, ValueError):
+            group = int((folder_of(session) / "pid").read_text())
+            os.killpg(group, signal.SIGTERM if waited < 3 else signal.SIGKILL)
+        time.sleep(0.01)

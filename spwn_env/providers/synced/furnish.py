@@ -1,0 +1,173 @@
+"""Setting up a bare machine over a shell: our scripts, and the agents with their settings."""
+
+import io
+import os
+import re
+import tarfile
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from shlex import join, quote
+from typing import NamedTuple
+
+from spwn_env import files, host_values, launcher, output, variables
+from spwn_env.agents import CLAUDE, Agent, agents_in_use, binaries, claude
+from spwn_env.errors import UsageError
+from spwn_env.providers.synced.site import Site, token_prefix
+from spwn_env.state import Session
+from spwn_env.transports import Transport
+from spwn_env.transports.shell import ScriptFailed, Shell, assignments
+
+_OF_A_SHELL = ("_", "HOSTNAME", "LS_COLORS", "OLDPWD", "PS1", "PWD", "SHLVL", "TERM")
+_OLDEST_GIT = (2, 25)
+
+
+class Facts(NamedTuple):
+    home: str
+    shell: str
+    platform: binaries.Platform
+    programs: dict[str, str]
+    plain_env: dict[str, str]  # of a command that the transport starts
+    login_env: dict[str, str]  # what a login shell adds to that
+
+
+def git_version(shell: Shell) -> str:
+    """Raises for a machine that cannot hold a copy."""
+    place = shell.transport.name
+    system, *git = shell.run("uname -s; git --version 2>&1 || :").decode(errors="replace").split()
+    if system != "Linux":
+        raise UsageError(f"{place} runs {system}.", "A synced environment needs Linux.")
+    version = re.match(r"git version (\d+)\.(\d+)", " ".join(git))
+    if not version or tuple(map(int, version.groups())) < _OLDEST_GIT:
+        raise UsageError(
+            f"The sync needs git 2.25 or later on {place}, which says: {' '.join(git)}",
+            "Install git there.",
+        )
+    return git[2]
+
+
+def probe(session: Session, shell: Shell) -> Facts:
+    git_version(shell)
+    # Tagged, so that `down` also ends whatever the user's rc files start.
+    tagged = ["env", f"SPWN_ENV_PANE={token_prefix(session)}probe"]
+    printed = shell.run(join([*tagged, "sh", "-c", launcher.shell_source("probe.sh")]) + " || :")
+    _, *sections = os.fsdecode(printed).split("\0spwn-env\0")
+    found, plain, login = (
+        dict(entry.split("=", 1) for entry in section.split("\0") if "=" in entry)
+        for section in [*sections, "", "", ""][:3]
+    )
+    home = plain.get("HOME", "/")
+    folders = f"{login.get('PATH', '')}:{plain.get('PATH', '')}:{home}/.local/bin".split(":")
+    added = {k: v for k, v in login.items() if plain.get(k) != v and k not in _OF_A_SHELL}
+    added["PATH"] = ":".join(dict.fromkeys(filter(None, folders)))
+    platform = binaries.Platform(found.pop("machine", ""), found.pop("libc", "none"))
+    best_shell = found.pop("shell", "/bin/sh")
+    if best_shell.endswith(("/nologin", "/false")):  # a user from LDAP has no line in /etc/passwd
+        best_shell = plain.get("SHELL", "/bin/sh")
+    return Facts(home, best_shell, platform, found, plain, added)
+
+
+def send_programs(
+    shell: Shell,
+    cache: str,
+    platform: binaries.Platform,
+    installed: Collection[str],
+    writer: Transport | None = None,
+) -> dict[str, str]:
+    """Copy there, once for each version, the agents that it lacks. Returns their paths by name."""
+    sent = {}
+    for agent in agents_in_use():
+        source = None if agent.name in installed else binaries.binary_for(agent, platform)
+        if source is None:
+            continue
+        status = source.stat()
+        version = files.digest(str(source), str(status.st_size), str(status.st_mtime_ns))
+        target = sent[agent.name] = f"{cache}/{agent.name}-{version}"
+        if shell.run(f"[ -x {quote(target)} ] || {{ mkdir -p {quote(cache)}; echo missing; }}"):
+            output.say(
+                f"copying {agent.name} to {shell.transport.name} ({status.st_size >> 20} MB)"
+            )
+            (writer or shell.transport).install(source, target)
+    return sent
+
+
+def write_scripts(
+    session: Session, shell: Shell, site: Site, facts: Facts, env: Mapping[str, str]
+) -> None:
+    """`env` is the provider's own. With env.sh there, the environment counts as made."""
+    spec = session.spec
+    env = {**facts.login_env, **env, "GEMINI_CLI_HOME": f"{site.root}/home"}
+    env |= {
+        a.folder_variable: site.agent_folder(a.name) for a in agents_in_use() if a.folder_variable
+    }
+    there = {**facts.plain_env, **env}
+    # The rest may be secrets of the remote's own, and the record holds none.
+    used = " ".join(text for text in spec.late_env.values() if variables.host_names(text))
+    session.record.place["container_env"] = {
+        name: value for name, value in {**there, **spec.env}.items() if f":{name}" in used
+    }
+    scripts = launcher.inside_scripts(
+        session,
+        {**env, **host_values.literal(spec, there)},
+        worktree=site.work,
+        run_dir=f"{site.root}/run",
+        path_suffix=f"{site.root}/bin",
+        memory_limit=str(spec.limits.memory or ""),
+    )
+    scripts = {name: launcher.shell_source(name) for name in ("enter.sh", "vigil.sh")} | scripts
+    ordered = sorted(scripts, key=lambda name: name == "env.sh")
+    shell.run(
+        f"umask 077; {assignments(root=site.root)}"
+        'mkdir -p "$root/scripts" "$root/run"; cd "$root/scripts"\n'
+        + "".join(f"printf %s {quote(scripts[name])} >new; mv -f new {name}\n" for name in ordered)
+    )
+
+
+def seed_agents(session: Session, shell: Shell, site: Site, programs: Mapping[str, str]) -> None:
+    """Give each agent a private folder with the user's settings, and link `programs` onto PATH."""
+    bin = f"{site.root}/bin"
+    script = [f"umask 077; mkdir -p {quote(bin)}"]
+    script += [join(["ln", "-sf", path, f"{bin}/{name}"]) for name, path in programs.items()]
+    script.append(join(["mkdir", "-p", *(site.agent_folder(a.name) for a in agents_in_use())]))
+    shell.run("\n".join(script))
+    state = claude.state_file(session.repo.main, [site.work], host_values.resolve(session))
+    shell.write(f"{site.agent_folder(CLAUDE.name)}/.claude.json", state)
+    for agent in agents_in_use():
+        folder = site.agent_folder(agent.name)
+        if settings := list(_settings(agent, folder)):
+            _unpack(shell, folder, settings)
+
+
+def _settings(agent: Agent, folder: str) -> Iterator[tuple[str, bytes, int]]:
+    """The name, content and mode of each file. Those that name the agent's folder are pointed at
+    the new one, as a guard hook that is not found silently stops guarding."""
+    paths = [agent.host_folder / name for name in agent.copied]
+    for name in agent.read_only:
+        for parent, folders, names in os.walk(agent.host_folder / name, followlinks=True):
+            folders[:] = [inner for inner in folders if inner != ".git"]
+            paths += (Path(parent, inner) for inner in names)
+    homes = rf"(~|\$HOME|\$\{{HOME\}})/\.{agent.name}|{re.escape(str(agent.host_folder))}"
+    old = re.compile(os.fsencode(rf"({homes})(?=/)"))
+    for path in filter(Path.is_file, paths):
+        with suppress(OSError):
+            content = path.read_bytes()
+            if path.suffix in (".json", ".toml"):
+                content = old.sub(lambda _: os.fsencode(folder), content)
+            yield str(path.relative_to(agent.host_folder)), content, path.stat().st_mode & 0o700
+
+
+def _unpack(shell: Shell, folder: str, settings: list[tuple[str, bytes, int]]) -> None:
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        for name, content, mode in settings:
+            member = tarfile.TarInfo(name)
+            member.size, member.mode = len(content), mode | 0o600
+            tar.addfile(member, io.BytesIO(content))
+    try:
+        shell.run(f"cd {quote(folder)}; tar -xmof -", archive)
+    except ScriptFailed as error:
+        if error.code != 127:  # there is no tar, so take a round trip for each file
+            raise
+        for name, content, mode in settings:
+            shell.write(f"{folder}/{name}", content)
+            shell.start(join(["chmod", f"{mode | 0o600:o}", f"{folder}/{name}"]))

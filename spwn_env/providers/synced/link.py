@@ -1,0 +1,89 @@
+"""An open line to a synced environment: the sync, and the start and end of each command."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from shlex import join
+
+from spwn_env import files, host_values, launcher
+from spwn_env.providers.synced import notices
+from spwn_env.providers.synced.agent_files import AgentFiles
+from spwn_env.providers.synced.site import Site, token_prefix
+from spwn_env.state import Session
+from spwn_env.transports.shell import Shell, assignments
+from spwn_env.workspace.sync.end import End
+from spwn_env.workspace.sync.engine import Sync
+
+# How long commands run on with no word from the host: a night, with the laptop shut.
+PATIENCE_MINUTES = 16 * 60
+
+
+class Lost(Exception):
+    """The machine answers, and the environment is no longer on it."""
+
+
+class Link:
+    """Its methods raise Unreachable, after which make a new one. Not for several threads."""
+
+    def __init__(self, session: Session, shell: Shell) -> None:
+        site = Site.of(session)
+        if site is None:
+            raise Lost
+        self.shell, self._session, self._site = shell, session, site
+        patience = str(PATIENCE_MINUTES)
+        values = assignments(root=site.root, prefix=token_prefix(session), patience=patience)
+        shell.define(values + launcher.shell_source("panes.sh"))
+        self._agent_files = AgentFiles(session, site, shell)
+        self.files = Sync(
+            session.repo,
+            End(shell, f"{site.root}/store", site.work),
+            name=session.name,
+            folder=session.folder / "sync",
+            kept=files.state_dir() / "kept" / session.name,
+            extra=session.spec.copy,
+            report=partial(notices.post, session),
+        )
+        self.round_trip = 0.0  # seconds, as last measured
+
+    def __enter__(self) -> "Link":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.files.close()
+        self.shell.close()
+
+    def sync(self, *, only_for_news: bool = False, last: bool = False) -> bool:
+        """Files first, then transcripts. Returns whether there was anything to carry."""
+        with files.locked(self._session.folder / "link"):
+            started = time.monotonic()
+            beat, listing = self.shell.start("beat"), self._agent_files.start_listing()
+            if not beat.wait() and not last:
+                raise Lost
+            self.round_trip = time.monotonic() - started
+            captured = self._agent_files.capture(listing)
+            changed = self.files.run(send=not last, only_for_news=only_for_news)
+            self._agent_files.publish(captured)
+            if not last:
+                self._agent_files.send_logins()
+        return changed or bool(captured)
+
+    def stage(self, token: str, cwd: str, size: str, command: Sequence[str]) -> None:
+        """Leave a command for enter.sh."""
+        session = self._session
+        with files.locked(session.folder / "link"):
+            self._agent_files.send_for(command)
+        values = host_values.resolve(session, session.record.place.get("container_env"))
+        words = [token, self._site.path_of(session, cwd), size, *command]
+        script = assignments(**{host_values.VARIABLE: launcher.exports(values)})
+        content = (script + join(["set", "--", *words])).encode(errors="surrogateescape")
+        self.shell.run(join(["stage", token, str(len(content))]), content)
+
+    def finish(self, token: str) -> str:
+        """The command's exit code, "unstarted" or "lost". One that still runs is ended."""
+        return self.shell.run(join(["finish", token])).decode(errors="replace").strip()
+
+    def forget(self, token: str) -> None:
+        self.shell.start(join(["forget", token]))

@@ -1,0 +1,36 @@
+"""A running container, by `docker exec`."""
+
+from collections.abc import Sequence
+
+from spwn_env.transports import Transport
+
+
+class DockerTransport(Transport):
+    unset = ("DOCKER_CERT_PATH", "DOCKER_CONTEXT", "DOCKER_HOST", "DOCKER_TLS", "DOCKER_TLS_VERIFY")
+
+    def __init__(
+        self, docker: Sequence[str], container: str, user: str, wrapper: Sequence[str] = ()
+    ) -> None:
+        """`docker` is the command, with its engine. `wrapper` goes before each command inside."""
+        self.name = f"the container {container}"
+        self._exec = ["/usr/bin/env", "DOCKER_CLI_HINTS=false", *docker, "exec", "-i"]
+        self._target = [f"--user={user}", container, *wrapper]
+
+    def argv(self, command: Sequence[str], *, tty: bool = False) -> list[str]:
+        # Docker holds back its detach keys, and the default is Ctrl-P, Claude's history key.
+        terminal = ["-t", "--detach-keys=ctrl-^,ctrl-^,ctrl-^"] if tty else []
+        return [*self._exec, *terminal, *self._target, *command]
+
+
+class VolumeTransport(Transport):
+    """A container for each command, as root, with no network and only the given mounts."""
+
+    unset = DockerTransport.unset
+
+    def __init__(self, docker: Sequence[str], image: str, *mount_flags: str) -> None:
+        self.name = "Docker's machine"
+        self._run = [*docker, "run", "--rm", "-i", "--network=none", "--user=0", *mount_flags]
+        self._image = image
+
+    def argv(self, command: Sequence[str], *, tty: bool = False) -> list[str]:
+        return [*self._run, f"--entrypoint={command[0]}", self._image, *command[1:]]

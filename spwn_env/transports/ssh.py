@@ -1,0 +1,201 @@
+"""Whatever `ssh HOST` reaches. OpenSSH owns the connection, and all commands share one."""
+
+import os
+import re
+import select
+import signal
+import socket
+import stat
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from shlex import join
+from typing import cast
+
+from spwn_env import files, output, process
+from spwn_env.errors import SpwnEnvError, Unreachable
+from spwn_env.spec import Ssh
+from spwn_env.transports import Transport
+
+_CONNECT_SECONDS = 8
+# These outrank the user's config, which is written for a person at a terminal.
+_ALWAYS = (
+    "BatchMode=yes",
+    "ClearAllForwardings=yes",
+    f"ConnectTimeout={_CONNECT_SECONDS}",
+    "ForwardX11=no",
+    "PermitLocalCommand=no",
+    "RemoteCommand=none",
+    # A pane outlasts two minutes without a network, and a nap of any length.
+    "ServerAliveCountMax=8",
+    "ServerAliveInterval=15",
+)
+_REMEDIES = {
+    "Host key verification failed": "Run `{ssh}` once, and check the host key that it shows.",
+    "Permission denied": "Make `{ssh}` work with no prompt: add your key with `ssh-add`.",
+}
+
+
+def program() -> str:
+    return process.require("ssh", "Install OpenSSH's client.")
+
+
+class SshTransport(Transport):
+    def __init__(self, target: Ssh, owner: str, ssh: str | None = None) -> None:
+        """Transports with the same `owner` share a connection."""
+        self.name = target.host
+        # A socket's path has room for about 100 bytes, which rules out the state folder.
+        self.sockets = Path(f"/tmp/spwn-env-ssh-{os.getuid()}", files.digest(owner))
+        self._control = self.sockets / "control"
+        self._ssh = ssh if ssh and os.access(ssh, os.X_OK) else program()
+        self._config = ["-F", target.config] if target.config else []
+
+    def argv(self, command: Sequence[str], *, tty: bool = False) -> list[str]:
+        return [*self._client("-tt" if tty else "-T"), *map(_inert, command)]
+
+    def connect(self) -> None:
+        self._claim_folder()
+        with files.locked(self.sockets):
+            if not _listens(self._control):
+                self._control.unlink(missing_ok=True)
+                self._start_master()
+
+    def reset(self) -> None:
+        """The connection takes no new commands. Its panes live on, in case it comes back."""
+        self._tell("stop")
+        for path in self.sockets.glob("*"):
+            path.unlink(missing_ok=True)
+
+    def disconnect(self) -> None:
+        self._claim_folder()
+        self._tell("exit")
+        files.remove_tree(self.sockets)
+
+    def forwarder(self, routes: Mapping[str, str]) -> list[str]:
+        """A command that makes the connection forward each address here to one there."""
+        return self._request("forward", *(f"-L{here}:{there}" for here, there in routes.items()))
+
+    def forward_socket(self, name: str, there: str) -> None:
+        """Connect, and make the socket of that name in `self.sockets` lead to one there."""
+        self.connect()
+        if not _listens(self.sockets / name):
+            routes = {str(self.sockets / name): there}
+            asked = process.run(self.forwarder(routes), timeout=_CONNECT_SECONDS)
+            if asked.returncode:
+                raise self.unreachable(output.harmless(asked.stderr).strip())
+
+    def unreachable(self, why: str) -> Unreachable:
+        ssh = join(["ssh", *self._config, self.name])
+        known = (remedy for sign, remedy in _REMEDIES.items() if sign in why)
+        remedy = next(known, "Try again when `{ssh}` works.").format(ssh=ssh)
+        return Unreachable(
+            f"{self.name} does not answer: {why[-600:]}",
+            f"{remedy} Nothing will run on your machine in the meantime.",
+        )
+
+    def install(self, program: Path, target: str) -> None:
+        import paramiko
+
+        near, far = socket.socketpair()
+        argv, draft = [*self._client("-T", "-s"), "sftp"], f"{target}.{os.urandom(4).hex()}.part"
+        with far:
+            ends = far.fileno()
+            child = subprocess.Popen(argv, stdin=ends, stdout=ends, stderr=subprocess.DEVNULL)
+        try:
+            with near:
+                near.settimeout(120)
+                sftp = paramiko.SFTPClient(cast(paramiko.Channel, _Channel(near)))
+                try:
+                    sftp.put(str(program), draft)
+                    sftp.chmod(draft, 0o755)
+                    sftp.posix_rename(draft, target)
+                except OSError:
+                    sftp.remove(draft)
+                    raise
+        except (paramiko.SSHException, paramiko.SFTPError, EOFError, OSError):
+            super().install(program, target)  # the server may offer no SFTP
+        finally:
+            child.kill()
+            child.wait()
+
+    def _client(self, *flags: str) -> list[str]:
+        # Past the server's limit of sessions on one connection, this quietly makes another.
+        options = self._options("ControlMaster=no", "LogLevel=QUIET")
+        return [*options, "-e", "none", *flags, "--", self.name]
+
+    def _options(self, *more: str) -> list[str]:
+        options = (f"-o{option}" for option in (*more, *_ALWAYS))
+        return [self._ssh, *self._config, "-S", str(self._control), *options]
+
+    def _request(self, verb: str, *args: str) -> list[str]:
+        return [self._ssh, "-F", os.devnull, "-S", str(self._control), "-O", verb, *args, "master"]
+
+    def _tell(self, verb: str) -> None:
+        if _listens(self._control):
+            with suppress(subprocess.TimeoutExpired):
+                process.run(self._request(verb), timeout=2)
+
+    def _start_master(self) -> None:
+        options = self._options("ControlMaster=yes", "ControlPersist=600", "LogLevel=ERROR")
+        argv = [*options, "-oStreamLocalBindUnlink=yes", "-N", "-f", "--", self.name]
+        # A jump host's `ssh` gets none of our options. With no terminal and no askpass program,
+        # it too fails where it would prompt. It also outlives us, so it must hold no pipe of ours.
+        env = {**os.environ, "SSH_ASKPASS_REQUIRE": "never"}
+        with open(self.sockets / "log", "w+b") as said:
+            master = subprocess.Popen(
+                argv,
+                stdin=subprocess.DEVNULL,
+                stdout=said,
+                stderr=said,
+                env=env,
+                cwd="/",
+                start_new_session=True,
+            )
+            try:
+                if master.wait(_CONNECT_SECONDS + 1) == 0:
+                    return
+            except subprocess.TimeoutExpired:
+                pass
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(master.pid, signal.SIGKILL)
+            master.wait()
+            said.seek(0)
+            raise self.unreachable(output.harmless(said.read()).strip() or "the login timed out")
+
+    def _claim_folder(self) -> None:
+        found = files.private_dir(self.sockets.parent).lstat()
+        if found.st_uid != os.getuid() or found.st_mode != stat.S_IFDIR | 0o700:
+            raise SpwnEnvError(f"{self.sockets.parent} is not yours alone.", "Remove it.")
+
+
+class _Channel:
+    """What paramiko's SFTP client needs of one of its own channels."""
+
+    def __init__(self, link: socket.socket) -> None:
+        self.send, self.recv, self.close = link.send, link.recv, link.close
+        self._link = link
+
+    def get_name(self) -> str:
+        return "sftp"
+
+    def recv_ready(self) -> bool:
+        return bool(select.select([self._link], [], [], 0)[0])
+
+
+def _listens(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        return probe.connect_ex(str(path)) == 0
+
+
+def _inert(word: str) -> str:
+    """`word` as bash, zsh, fish and tcsh all read it: the login shell parses what `ssh` sends."""
+    if "\n" in word:
+        raise SpwnEnvError(
+            f"The remote path {word!r} has a line break.", "Use another home folder."
+        )
+    return "".join(
+        f"\\{part}" if part in ("'", "\\", "!") else f"'{part}'"
+        for part in re.split(r"(['\\!])", word)
+    )
