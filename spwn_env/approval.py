@@ -63,7 +63,8 @@ def pending(repo: Repo, spec: Spec) -> list[str]:
 
 def waiting(repo: Repo) -> list[str]:
     consent = _read(repo)
-    return [line for line in consent.waiting.get(repo.worktree, []) if line not in consent.approved]
+    lines = (line for path, asks in consent.waiting.items() if os.path.isdir(path) for line in asks)
+    return [line for line in lines if line not in consent.approved]
 
 
 def grant(repo: Repo, lines: Iterable[str]) -> None:

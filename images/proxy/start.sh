@@ -14,7 +14,7 @@ Allow $CLIENTS
 Filter "/tmp/allowed"
 FilterType ere
 FilterDefaultDeny Yes
-LogLevel Notice
+LogLevel Info
 MaxClients 500
 Timeout 3600
 CONF
@@ -22,4 +22,5 @@ CONF
 for route in $FORWARD; do
   socat -t 3600 "TCP-LISTEN:${route%%:*},fork,reuseaddr,backlog=128" "TCP:${route#*:}" &
 done
-exec tinyproxy -d -c tinyproxy.conf
+# Of its log, which names every URL, only the refusals and what tells of its health are kept.
+tinyproxy -d -c tinyproxy.conf 2>&1 | sed -E -u '/Accepting connections/!{/^(CONNECT|INFO)/d}'

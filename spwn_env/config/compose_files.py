@@ -37,7 +37,7 @@ class Reader:
         self.paths = paths
         self.copies = copies
         self.project = os.path.dirname(paths[0])
-        self.dotenv = layers.located(draft.repo, os.path.join(self.project, ".env"))
+        self.dotenv = self._located(os.path.join(self.project, ".env"))
         self.texts: dict[str, str] = {}  # of every file that Compose will read
         self.names: set[str] = set()  # every variable that they name
         self.defaults: dict[str, str] = {}  # a name in .env -> its alias
@@ -137,13 +137,22 @@ class Reader:
             value = env_files.read(self.dotenv)[name]
         return (match[4] or "") if value is None or (match[3] and not value) else value
 
+    def _located(self, path: str) -> str:
+        """Where a file is, once `copy` has brought it: that would come too late for Compose."""
+        repo = self.draft.repo
+        if self.copies and not self.draft.preview and layers.located(repo, path) != path:
+            from spwn_env.workspace.copies import copy_from_main
+
+            copy_from_main(repo, self.copies)
+        return layers.located(repo, path)
+
     def _env_file(self, path: str) -> dict[str, str]:
         """Returns the aliases of its names."""
+        if self._located(path) != path:
+            relative = os.path.relpath(path, self.draft.repo.worktree)
+            remedy = f'Add copy = ["{relative}"] to .spwn/env.toml.'
+            raise Missing(f"The env file {relative} is only in the main checkout.", remedy)
         if not os.path.exists(path):
-            if layers.located(self.draft.repo, path) != path:
-                relative = os.path.relpath(path, self.draft.repo.worktree)
-                remedy = f'Add copy = ["{relative}"] to .spwn/env.toml.'
-                raise Missing(f"The env file {relative} is only in the main checkout.", remedy)
             return {}  # Compose knows whether it is required
         index = self.draft.add_env_file(path)
         self.texts[path] = reading.read_text(Path(path))

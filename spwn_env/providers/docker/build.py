@@ -1,0 +1,165 @@
+"""Built images. A tag is named after all that went into it, so sessions share it."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from spwn_env import files, host_values, output, process, state, variables
+from spwn_env.errors import SpwnEnvError
+from spwn_env.providers.docker import build_inputs
+from spwn_env.providers.docker.build_progress import progress
+from spwn_env.providers.docker.container import CACHE_LABEL
+from spwn_env.providers.docker.engine import Engine
+from spwn_env.spec import Build, Spec
+from spwn_env.state import Session
+
+_SERIES_LABEL = "spwn-env.series"  # the same on each build of one image
+_KINDS = ("build", "features", "default", "proxy")
+# In the `docker` command's own environment, these would steer it on the host.
+_STEERING = (
+    r"PATH|HOME|ENV|IFS|TMPDIR|SHELL\w*|PS4"
+    r"|(LD|DYLD|DOCKER|BUILDX|BUILDKIT|XDG|GIT|SSH|SSL|BASH|OTEL)_\w*"
+)
+
+
+def image_for(engine: Engine, session: Session, spec: Spec) -> str:
+    """The session's image, built if need be. With the recorded Spec, from unchanged files only."""
+    if spec.build:
+        image = built(engine, session, spec, spec.build, "the image")
+    else:
+        image = spec.image or own_image(engine, session, "default")
+    if not spec.features:
+        return image
+    from spwn_env.providers.docker import features
+
+    return features.added_to(engine, session, spec, image)
+
+
+def own_image(engine: Engine, session: Session, name: str) -> str:
+    """One of the images that ship with spwn-env."""
+    folder = files.image_source(name)
+    build = Build(str(folder / "Dockerfile"), str(folder))
+    key = files.digest(*(path.read_bytes() for path in sorted(folder.iterdir())))
+    return once(engine, session, name, key, lambda tag: _run(engine, session, build, {}, tag, name))
+
+
+def built(engine: Engine, session: Session, spec: Spec, build: Build, what: str) -> str:
+    dockerfile = build_inputs.Dockerfile(build)
+    host = host_values.known(session, spec) if spec.host_names else {}
+    args = {name: variables.expand_host(text, host) for name, text in build.args.items()}
+    bases = [engine.inspect("images", name) for name in dockerfile.bases(args)]
+    copies_more = any(base and base["Config"].get("OnBuild") for base in bases)
+    sources = build_inputs.EVERYTHING if copies_more else dockerfile.sources()
+    memo = session.folder / f"inputs-{files.digest(what)[:8]}.json"
+    content = build_inputs.digest(build.context, sources, dockerfile.ignore, memo)
+    content = files.digest(dockerfile.text, content)
+    hold_to_record(session, spec, what, content)
+    given = (args, build.target, build.options, [base and base["Id"] for base in bases])
+    options = [
+        each for each in spec.run_args if each.startswith("--platform=") and build is spec.build
+    ]
+    key = files.digest(content, repr(given), *options)
+
+    def make(tag: str) -> None:
+        _run(engine, session, build, args, tag, "build", what, options)
+
+    return once(engine, session, "build", key, make)
+
+
+def hold_to_record(session: Session, spec: Spec, what: str, content: str) -> None:
+    """A revival, which comes with the record's own Spec, builds nothing that was edited since."""
+    contents = session.record.place.setdefault("built from", {})
+    if spec is session.record.spec and contents.get(what, content) != content:
+        raise SpwnEnvError(
+            f"Docker no longer has {what}, and the files that it was built from have changed.",
+            f"Look at the changes, then run `spwn-env up` in {session.repo.worktree}.",
+        )
+    contents[what] = content
+
+
+def once(engine: Engine, session: Session, kind: str, key: str, make: Callable[[str], None]) -> str:
+    """The tag for `key`. Of the sessions that want it at one time, one makes it."""
+    tag = f"spwn-env/{kind}:{files.digest(session.owner, key)}"
+    if engine.inspect("images", tag):
+        return tag
+    with files.named_lock(files.digest(tag)):
+        if not engine.inspect("images", tag):
+            make(tag)
+    return tag
+
+
+def labels(session: Session, kind: str, what: str) -> list[str]:
+    of_repo = session.repo.common_dir if kind in ("build", "features") else ""
+    values = {"spwn-env.owner": session.owner, CACHE_LABEL: kind}
+    values[_SERIES_LABEL] = files.digest(of_repo, what)
+    return [f"--label={key}={value}" for key, value in values.items()]
+
+
+def unused_images(engine: Engine) -> list[str]:
+    """The tags of this user's builds that a newer one has replaced, and that no session needs."""
+    records = [each.record for each in state.all_sessions() if each.load()]
+    needed = {image for record in records for image in record.made_from.values()}
+    owner = f"spwn-env.owner={state.owner_of(files.state_dir())}"
+    seen, unused = set(), []
+    listed = engine.labelled("images", owner, _SERIES_LABEL)
+    for image in sorted(listed, key=lambda each: -each["Created"]):
+        series, kind = image["Labels"][_SERIES_LABEL], image["Labels"][CACHE_LABEL]
+        tags = [tag for tag in image["RepoTags"] or () if f"spwn-env/{kind}:" in tag]
+        if tags and kind in _KINDS:  # images made from ours inherit the labels
+            unused += tags if series in seen and image["Id"] not in needed else []
+            seen.add(series)
+    return unused
+
+
+def present(engine: Engine, image: str) -> Any:
+    """An image's details, after a pull if it is missing."""
+    if not engine.inspect("images", image):
+        from spwn_env.providers.docker.pull import pull
+
+        pull(engine, image)
+    if found := engine.inspect("images", image):
+        return found
+    raise SpwnEnvError(f"The image {image} is gone after its pull.", "Try again.")
+
+
+def failure(what: str, outcome: process.Outcome) -> SpwnEnvError:
+    return SpwnEnvError(
+        f"The build of {what} failed. Its output ends:\n{outcome.tail}",
+        "Fix that, then try again. `spwn-env logs` has all of its output.",
+    )
+
+
+def _run(
+    engine: Engine,
+    session: Session,
+    build: Build,
+    args: Mapping[str, str],
+    tag: str,
+    kind: str,
+    what: str = "",
+    options: list[str] | None = None,
+) -> None:
+    what = what or f"spwn-env's {kind} image"
+    # Attestations would give each build of the same files another image id.
+    env = {
+        "DOCKER_BUILDKIT": "1",
+        "BUILDKIT_PROGRESS": "plain",
+        "BUILDX_NO_DEFAULT_ATTESTATIONS": "1",
+    }
+    words = ["build", f"--tag={tag}", f"--file={build.dockerfile}", *labels(session, kind, what)]
+    for name, value in args.items():
+        by_name = variables.host_names(build.args[name]) and not re.fullmatch(_STEERING, name)
+        words.append(f"--build-arg={name}" if by_name else f"--build-arg={name}={value}")
+        env |= {name: value} if by_name else {}
+    words += [f"--target={build.target}"] if build.target else []
+    words += [f"--cache-from={image}" for image in build.cache_from]
+    words += [*(options or ()), *build.options, "--", build.context]
+    with progress(what) as on_line:
+        outcome = engine.stream(words, session.log, on_line=on_line, env=env)
+        if outcome.code and "buildx component is missing" in outcome.tail:
+            output.warn("Docker's buildx plugin is missing, so this build has no BuildKit.")
+            env["DOCKER_BUILDKIT"] = "0"
+            words.insert(1, "--force-rm")
+            outcome = engine.stream(words, session.log, on_line=on_line, env=env)
+    if outcome.code:
+        raise failure(what, outcome)

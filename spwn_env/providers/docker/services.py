@@ -1,0 +1,210 @@
+"""A session's own copy of its Compose services, run by Compose from the recorded model."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from spwn_env import files, host_values, output, process
+from spwn_env.errors import SpwnEnvError, UsageError
+from spwn_env.providers.docker import build, container, network, proxy, volumes
+from spwn_env.providers.docker.engine import Engine
+from spwn_env.spec import Spec
+from spwn_env.state import Session
+
+_SERVICE_LABEL = "com.docker.compose.service"
+_PATIENCE = 600  # seconds; a health check fails by its own count of retries long before
+# Docker refuses these for a container that uses another's network.
+_OF_A_NETWORK = ("hostname", "domainname", "dns", "dns_search", "dns_opt", "extra_hosts", "expose")
+
+
+def wanted(spec: Spec) -> dict[str, Any]:
+    return spec.services.model["services"] if spec.services else {}
+
+
+def plan(engine: Engine, session: Session, spec: Spec) -> dict[str, str]:
+    """Get each service's image. Returns their ids, under names that read well in a message."""
+    return {_what(name): _fetch(engine, session, spec, name)["Id"] for name in wanted(spec)}
+
+
+def problem(engine: Engine, session: Session, own: Any) -> str | None:
+    """`own` is the session's container, as inspected."""
+    found = _containers(engine, session)
+    for name in wanted(session.spec):
+        if name not in found:
+            return f"lost its service {name}"
+        if fault := _fault(found[name]) or (_is_stranded(session, found[name], own) and "cut off"):
+            return f"had its service {name} {fault}"
+    return None
+
+
+def start(engine: Engine, session: Session) -> None:
+    """Start what is not running as it should, and wait until all of it is healthy."""
+    own = container.find(engine, session, session.name)
+    for found in _containers(engine, session).values():
+        if _fault(found) == "paused":
+            engine.api("POST", f"/containers/{found['Id']}/unpause")
+        elif _fault(found) == "unhealthy" or _is_stranded(session, found, own):
+            engine.api("POST", f"/containers/{found['Id']}/stop")
+    output.say(f"starting {', '.join(wanted(session.spec))}")
+    outcome = _compose_up(engine, session, _project(engine, session, own["Id"]))
+    if not outcome.code:
+        _wait(engine, session)
+        return
+    for name, found in _containers(engine, session).items():
+        if found["State"]["Status"] != "created" and _fault(found) in ("unhealthy", "stopped"):
+            raise _failure(engine, session, name, found)
+    raise SpwnEnvError(
+        f"The services did not start. Compose's output ends:\n{outcome.tail}",
+        "Fix the Compose file, then run `spwn-env up`.",
+    )
+
+
+def remove(engine: Engine, session: Session, *, spare: Mapping[str, object]) -> None:
+    for name, found in _containers(engine, session).items():
+        if name not in spare:
+            container.delete(engine, found["Id"])
+
+
+def logs(engine: Engine, session: Session) -> Iterator[str]:
+    for name, found in _containers(engine, session).items():
+        yield f"--- service {name}\n{_tail(engine, found, 40)}\n"
+
+
+def _what(name: str) -> str:
+    return f"image for {name}"
+
+
+def _fetch(engine: Engine, session: Session, spec: Spec, name: str) -> Any:
+    assert spec.services
+    if recipe := spec.services.builds.get(name):
+        return build.present(
+            engine, build.built(engine, session, spec, recipe, f"the {_what(name)}")
+        )
+    return build.present(engine, wanted(spec)[name]["image"])
+
+
+def _project(engine: Engine, session: Session, own_id: str) -> dict[str, Any]:
+    """The recorded model, with this session's names in it."""
+    spec = session.spec
+    assert spec.services
+    project: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(spec.services.model))
+    declared, project["volumes"] = project["volumes"], {}
+    project["networks"] = {"default": {"name": session.name, "external": True}}
+    # A changed label makes Compose replace a container, as it must when its network is new.
+    labels = {**session.labels, "spwn-env.network": network.ensure(engine, session)["Id"]}
+    for name, service in project["services"].items():
+        planned = session.record.made_from.get(_what(name), "")
+        image = (planned and engine.inspect("images", planned)) or _fetch(
+            engine, session, spec, name
+        )
+        service.setdefault("image", image["Id"])
+        service["pull_policy"] = "never"
+        service["labels"] |= labels
+        if spec.allow is not None:
+            if service.get("network_mode", "none").partition(":")[0] not in ("none", "service"):
+                raise UsageError(
+                    f"Service {name} has a network_mode that gets round `[network] allow`.",
+                    "Take one of them out.",
+                )
+            service["environment"] |= proxy.variables(session)
+            service |= {} if "network_mode" in service else {"dns": [network.NO_DNS]}
+        if name in spec.services.attached:
+            service["network_mode"] = f"container:{own_id}"
+            for key in _OF_A_NETWORK:
+                service.pop(key, None)
+        mounts = service.setdefault("volumes", [])
+        # An image's own volumes would be anonymous: unlabelled, and lost with the container.
+        covered = [*(each["target"] for each in mounts), *service.get("tmpfs", [])]
+        taken = {os.path.normpath(each.partition(":")[0]) for each in covered}
+        inherited = {*map(os.path.normpath, image["Config"].get("Volumes") or ())} - taken
+        mounts += [{"type": "volume", "target": target} for target in sorted(inherited)]
+        for mount in mounts:
+            if mount["type"] == "volume":
+                key = mount.get("source") or f"{name}:{mount['target']}"
+                given = declared.get(key, {})
+                mount["source"] = given.get("name") or volumes.ensure(engine, session, key, given)
+                project["volumes"][mount["source"]] = {"external": True}
+            elif mount["type"] == "bind" and not os.path.lexists(mount["source"]):
+                Path(mount["source"]).mkdir(parents=True)  # or the engine would, as root
+    return project
+
+
+def _compose_up(engine: Engine, session: Session, project: dict[str, Any]) -> process.Outcome:
+    known = host_values.known(session, session.spec)
+    values = {name: known.get(name, "") for name in session.spec.host_names}
+    text = msgspec.json.encode(project).decode().replace("$", "$$")
+    for name in values:  # Compose fills these in, so the file holds no secret
+        text = text.replace(f"$${{localEnv:{name}}}", f"${{{name}}}")
+    path = session.folder / "compose.json"
+    files.write_atomically(path, text)
+    words = ["compose", f"--project-name={session.name}", f"--file={path}", "--ansi=never"]
+    words += [f"--env-file={os.devnull}", "up", "--detach", "--no-build"]
+    return engine.stream(words, session.log, env={k: v for k, v in values.items() if k in text})
+
+
+def _containers(engine: Engine, session: Session) -> dict[str, Any]:
+    listed = engine.labelled("containers", f"spwn-env.name={session.name}", "spwn-env.network")
+    found = filter(None, (engine.inspect("containers", each["Id"]) for each in listed))
+    return {each["Config"]["Labels"][_SERVICE_LABEL]: each for each in found}
+
+
+def _fault(found: Any) -> str | None:
+    state, config = found["State"], found["Config"]
+    health = (state.get("Health") or {}).get("Status")
+    if state["Status"] == "running":
+        return {"starting": "starting", "unhealthy": "unhealthy"}.get(health or "")
+    # A server that was stopped may exit with 0 too.
+    is_job = not (health or config.get("ExposedPorts"))
+    if state["Status"] == "exited" and state["ExitCode"] == 0 and is_job:
+        return None
+    return "paused" if state["Status"] == "paused" else "stopped"
+
+
+def _is_stranded(session: Session, found: Any, own: Any) -> bool:
+    """Whether it shares a localhost that ended when the session's container last stopped."""
+    attached = session.spec.services.attached if session.spec.services else ()
+    is_older: bool = found["State"]["StartedAt"] < own["State"]["StartedAt"]
+    return (
+        is_older
+        and found["State"]["Running"]
+        and found["Config"]["Labels"][_SERVICE_LABEL] in attached
+    )
+
+
+def _wait(engine: Engine, session: Session) -> None:
+    deadline, left = time.monotonic() + _PATIENCE, _containers(engine, session)
+    while left:
+        for name, found in list(left.items()):
+            state = found["State"]
+            has_finished = state["Status"] == "exited" and state["ExitCode"] == 0
+            is_retrying = state["Status"] == "restarting" and found["RestartCount"] < 5
+            if has_finished or not _fault(found):
+                del left[name]
+            elif not (_fault(found) == "starting" or is_retrying) or time.monotonic() > deadline:
+                raise _failure(engine, session, name, found)
+        time.sleep(0.1 if left else 0)
+        left = {name: each for name, each in _containers(engine, session).items() if name in left}
+
+
+def _failure(engine: Engine, session: Session, name: str, found: Any) -> SpwnEnvError:
+    state = found["State"]
+    how = "is not healthy" if state["Status"] == "running" else f"exited with {state['ExitCode']}"
+    checks = (state.get("Health") or {}).get("Log") or []
+    said = [
+        _tail(engine, found, 15),
+        *(f"health check: {c['Output']}".strip() for c in checks[-1:]),
+    ]
+    return SpwnEnvError(
+        f"Service {name} {how}. Its output ends:\n" + "\n".join(said).strip()[-2000:],
+        "Fix the service, then run `spwn-env up`. `spwn-env logs` has more.",
+    )
+
+
+def _tail(engine: Engine, found: Any, lines: int) -> str:
+    argv = engine.argv("logs", f"--tail={lines}", found["Id"])
+    printed = process.run(argv, env=engine.environment(), timeout=30)
+    return output.harmless(printed.stdout + printed.stderr).strip()

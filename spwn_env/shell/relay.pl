@@ -1,0 +1,57 @@
+# Arguments: a name for its processes, then PORT:HOST:PORT for each port to relay.
+# Exits once it listens, and goes on in the background. It needs only Debian's perl-base.
+use strict;
+use Socket qw(:DEFAULT getaddrinfo IPPROTO_TCP TCP_NODELAY);
+
+$0 = shift;
+my (@routes, $listening);
+for (@ARGV) {
+    my ($port, $host, $to) = split /:/;
+    socket(my $door, AF_INET, SOCK_STREAM, 0) or die "socket: $!\n";
+    setsockopt($door, SOL_SOCKET, SO_REUSEADDR, 1);
+    bind($door, sockaddr_in($port, INADDR_ANY)) && listen($door, 128) or die "port $port: $!\n";
+    vec($listening, fileno $door, 1) = 1;
+    push @routes, [$door, $host, $to];
+}
+exit if fork // die "fork: $!\n";
+open STDIN, '<', '/dev/null';
+open STDOUT, '>', '/dev/null';
+open STDERR, '>', '/dev/null';
+$SIG{CHLD} = $SIG{PIPE} = 'IGNORE';
+
+while (1) {
+    select(my $ready = $listening, undef, undef, undef) > 0 or next;
+    for my $route (grep { vec $ready, fileno $_->[0], 1 } @routes) {
+        accept(my $client, $route->[0]) or next;
+        next if fork // 1;
+        close $_->[0] for @routes;
+        my $server = reach(@$route[1, 2]) or exit;
+        setsockopt($_, IPPROTO_TCP, TCP_NODELAY, 1) for $client, $server;
+        (fork // exit) ? pour($client, $server) : pour($server, $client);
+        exit;
+    }
+}
+
+sub reach {
+    my ($host, $port) = @_;
+    # Node binds localhost as ::1 alone, and others as 127.0.0.1 alone.
+    for my $name ($host eq 'localhost' ? ('127.0.0.1', '::1') : $host) {
+        my (undef, @addresses) = getaddrinfo($name, $port, { socktype => SOCK_STREAM });
+        for my $address (@addresses) {
+            socket(my $server, $address->{family}, SOCK_STREAM, 0) or next;
+            return $server if connect($server, $address->{addr});
+        }
+    }
+    return;
+}
+
+sub pour {
+    my ($from, $to) = @_;
+    while (sysread $from, my $data, 65536) {
+        while (length $data) {
+            my $sent = syswrite($to, $data) // return;
+            substr($data, 0, $sent) = '';
+        }
+    }
+    shutdown $to, 1;
+}
