@@ -25,3 +25,7 @@ class UsageError(SpwnEnvError):
 
 class Unreachable(SpwnEnvError):
     """The engine, machine or cluster does not answer: no reason to create again, or to forget."""
+
+
+class Lost(SpwnEnvError):
+    """A stopped environment will never start again, so a new one takes its place."""

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from msgspec import structs
 
 from spwn_env import files, host_values, launcher, output, steps
-from spwn_env.errors import SpwnEnvError, Unreachable, UsageError
+from spwn_env.errors import Lost, SpwnEnvError, Unreachable, UsageError
 from spwn_env.providers import Provider, kind_of, provider_for
 from spwn_env.repo import Repo, find_repo
 from spwn_env.spec import Spec
@@ -146,9 +146,7 @@ def _converge(session: Session, provider: Provider, *, initialized: bool) -> Non
         output.say(f"starting the environment again: it {why or 'was stopped'}")
         try:
             _start(session, provider)
-        except Unreachable:
-            raise
-        except SpwnEnvError as error:
+        except Lost as error:
             status, why = "missing", f"would not start ({error.cause})"
     if status == "missing":
         if record.stage == "created":

@@ -58,7 +58,7 @@ class Provider(ABC):
 
     @abstractmethod
     def start(self) -> None:
-        """Bring back a `stopped` environment."""
+        """Bring back a `stopped` environment, or raise Lost."""
 
     @abstractmethod
     def destroy(self, *, keep_data: bool) -> None:

@@ -45,7 +45,7 @@ def furnish(
         Mount(str(session.scripts_dir), SCRIPTS_INSIDE, read_only=True),
         Mount(str(session.run_dir), RUN_INSIDE),
     ]
-    granted = [_placed(session, mount, home) for mount in session.spec.mounts if not mount.private]
+    granted = [_placed(session, mount, home) for mount in session.spec.mounts]
     return bind.merged(of_agents, granted, layout.mounts, ours), env
 
 

@@ -238,3 +238,10 @@ def test_an_id_stays_data(user, image, id):
     session.delete()
     assert user.leftovers() == []
     assert list(user.root.rglob("x")) == []
+
+
+def test_with_user_root_setup_is_root_and_a_pane_is_not(user, image):
+    config = {"image": image, "user": "root", "setup": {"run": "mkdir /opt/tool build"}}
+    session = Spwn(user).create(user.repo(config))
+    assert session.sh("ls /opt; id -u; echo ~") == f"tool\n{os.getuid()}\n/root"
+    assert (session.worktree / "build").stat().st_uid == os.getuid()

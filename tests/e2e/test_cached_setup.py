@@ -138,7 +138,9 @@ def test_no_passed_value_or_login_is_in_a_snapshot(user, spwn, image):
 
 @pytest.mark.parametrize("file", ["~/.npmrc", "deps/config"])
 def test_a_setup_that_writes_a_secret_down_is_not_cached(user, spwn, image, file):
-    repo = project(user, image, f"echo key=$TOKEN >{file}; echo $TOKEN", pass_env=["TOKEN"])
+    repo = project(
+        user, image, f"umask 77; echo key=$TOKEN >{file}; echo $TOKEN", pass_env=["TOKEN"]
+    )
     session = spwn.create(repo, env={"TOKEN": SECRET})
     assert "Setup is not cached" in session.created.output
     assert snapshots(user) == []

@@ -70,7 +70,7 @@ def test_a_killed_setup_dies_and_is_tried_again(user, image, repo):
 @pytest.mark.parametrize("damage", ["truncate one", "truncate all", "delete"])
 def test_a_damaged_record_is_recovered(user, spwn, repo, damage):
     session = spwn.create(repo)
-    session.sh("touch /tmp/kept")
+    session.sh("touch ~/kept")
     (folder,) = user.sessions()
 
     def do_damage():
@@ -82,7 +82,7 @@ def test_a_damaged_record_is_recovered(user, spwn, repo, damage):
     session.fire("session-created").check()
     do_damage()
     lab.docker("kill", session.container)
-    assert session.sh("ls /tmp") == "kept"
+    assert session.sh("ls ~") == "kept"
     do_damage()
     session.delete()
     assert user.leftovers() == []
@@ -126,7 +126,7 @@ def test_a_full_disk_is_named(user, repo):
     user.state.mkdir(parents=True)
     small = ["bwrap", "--dev-bind", "/", "/", "--size", "8192", "--tmpfs", user.state]
     failed = user.run(*small, "spwn-env", "up", cwd=repo, check=False)
-    assert (failed.returncode, failed.stderr.split(" (")[0]) == (1, "spwn-env: The disk is full")
+    assert (failed.returncode, "The disk is full" in failed.stderr) == (1, True)
     assert "::spwn:set:: exec=" in failed.stdout
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 
 from spwn_env import files, host_values
-from spwn_env.errors import SpwnEnvError
+from spwn_env.errors import Lost, SpwnEnvError
 from spwn_env.providers import Observation, Plan
 from spwn_env.providers.docker import container, user_image
 from spwn_env.providers.docker.container import RECORD_LABEL, Container
-from spwn_env.providers.docker.engine import Engine
+from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.providers.docker.user_image import Facts, Image
 from spwn_env.spec import Spec
 from spwn_env.state import Session
@@ -57,7 +57,8 @@ class Box:
             new.args.append("--security-opt=no-new-privileges")
         if facts.selinux:  # the other way would relabel the user's files
             new.args.append("--security-opt=label=disable")
-        new.args.append(f"--user={facts.user}")
+        # Docker 20.10 gives a later root no capabilities unless the main process is root too.
+        new.args.append(f"--user={step_user(spec, facts)}")
         new.entrypoints = list(spec.entrypoints)
         if not spec.override_command:
             self._add_own_command(new)
@@ -100,14 +101,18 @@ class Box:
         """Bring back what is down. True when the container started anew, with fresh mounts."""
         found = self.find()
         if not found:
-            raise SpwnEnvError("it was removed", "Try again.")
+            raise Lost("it was removed", "Try again.")
         state = found["State"]["Status"]
         if state == "paused":
             self.engine.api("POST", f"/containers/{self.name}/unpause")
         if surroundings := self._surroundings():
             surroundings.mend(self.engine, self.session)
         if is_fresh := restart or state not in ("running", "paused"):
-            self.engine.api("POST", f"/containers/{self.name}/restart?t=1")
+            try:
+                if self.engine.api("POST", f"/containers/{self.name}/restart?t=1") is None:
+                    raise Lost("something that it needs is gone", "Try again.")
+            except EngineError as error:  # a mount's source is gone, or its port is taken
+                raise Lost(error.cause, error.remedy) from None
         if surroundings:
             surroundings.started(self.engine, self.session)
         return is_fresh
@@ -121,13 +126,14 @@ class Box:
         if not keep_data:
             container.remove_all(self.engine, self.name)
 
-    def as_root(self, script: str, *args: str, input: bytes = b"") -> bytes:
+    def sh(self, script: str, *args: str, input: bytes = b"", user: str = "0") -> bytes:
         command = ("/bin/sh", "-c", script, "sh", *args)
-        return self.engine.run("exec", "-i", "--user=0", self.name, *command, input=input)
+        return self.engine.run("exec", "-i", f"--user={user}", self.name, *command, input=input)
 
     def is_idle(self) -> bool:
         """Whether nothing runs but init and the main process's shell and sleep."""
-        return len(self.engine.api("GET", f"/containers/{self.name}/top")["Processes"]) <= 3
+        rows = self.engine.api("GET", f"/containers/{self.name}/top")["Processes"]
+        return sum("spwn-env-relay" not in row[-1] for row in rows) <= 3
 
     def environment(self, image: Image) -> dict[str, str]:
         """The variables of a command inside, less the secret ones."""
@@ -173,12 +179,17 @@ class Box:
 
     def _surroundings(self) -> ModuleType | None:
         spec = self.session.spec
-        has_volumes = any(mount.private for mount in spec.mounts)
-        if not (spec.ports or spec.services or spec.allow is not None or has_volumes):
+        has_more = "routes" in self.session.record.place or any(m.private for m in spec.mounts)
+        if not (spec.ports or spec.services or spec.allow is not None or has_more):
             return None
         from spwn_env.providers.docker import surroundings
 
         return surroundings
+
+
+def step_user(spec: Spec, facts: Facts) -> str:
+    """With `user = "root"`, setup is root. Panes never are: they would leave files of root's."""
+    return "0" if spec.user == "root" and spec.steps else facts.user
 
 
 def steps_may_use_sudo(spec: Spec, facts: Facts) -> bool:

@@ -94,7 +94,7 @@ def _make(
         snapshot = Snapshot.new(key)
         try:
             _set_up(provider, base, snapshot)
-            if not (leak := _file_with_a_secret(provider)):
+            if not (leak := _file_with_a_secret(provider, base)):
                 return snapshot, _commit(provider, base, snapshot)
             files.write_atomically(files.private_dir(refused.parent) / key, leak)
         finally:
@@ -141,16 +141,17 @@ def _commit(provider: "DockerProvider", base: Image, snapshot: Snapshot) -> Imag
     return Image(snapshot.tag, facts)
 
 
-def _file_with_a_secret(provider: "DockerProvider") -> str | None:
+def _file_with_a_secret(provider: "DockerProvider", base: Image) -> str | None:
     session, box = provider.session, provider.box
     if not (secrets := host_values.secrets(session)):
         return None
     changes = box.engine.api("GET", f"/containers/{box.name}/changes") or []
     listed = "".join(f"{change['Path']}\0" for change in changes)
-    found = box.as_root(
+    found = box.sh(
         launcher.shell_source("find-values.sh"),
         *_targets(session),
         input=os.fsencode("\n".join([*secrets, "", listed])),
+        user="0" if provider.steps_can_be_root else base.facts.user,
     )
     return os.fsdecode(found).partition("\n")[0] or None
 

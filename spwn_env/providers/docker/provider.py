@@ -14,7 +14,7 @@ from spwn_env.agents.binaries import Platform
 from spwn_env.errors import SpwnEnvError, UsageError
 from spwn_env.providers import Observation, Plan, Provider, shared_files
 from spwn_env.providers.docker import user_image
-from spwn_env.providers.docker.box import Box, steps_may_use_sudo
+from spwn_env.providers.docker.box import Box, step_user, steps_may_use_sudo
 from spwn_env.providers.docker.container import Container
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.providers.docker.user_image import Image
@@ -110,11 +110,16 @@ class DockerProvider(Provider):
             self._write_scripts(image)
         self.reclaim_after_steps()
 
+    @property
+    def steps_can_be_root(self) -> bool:
+        spec, facts = self.session.spec, self._image.facts
+        return spec.user == "root" or ("sudo" in facts.programs and bool(spec.steps))
+
     def reclaim_after_steps(self, *folders: str) -> None:
         from spwn_env.providers.docker.ownership import reclaim
 
         session, image = self.session, self._image
-        if session.spec.user == "root" or steps_may_use_sudo(session.spec, image.facts):
+        if self.steps_can_be_root:
             reclaim(self.box.engine, session, image.tag, session.repo, *folders)
 
     def destroy(self, *, keep_data: bool) -> None:
@@ -141,7 +146,7 @@ class DockerProvider(Provider):
             docker=join(self.box.engine.argv()),
             container=self.box.name,
             user=facts.user,
-            step_user="0" if session.spec.user == "root" else facts.user,
+            step_user=step_user(session.spec, facts),
             setpriv=facts.programs["setpriv"] if may_sudo else "",
         )
 
@@ -172,7 +177,7 @@ class DockerProvider(Provider):
         folder = self.session.spec.workspace_folder
         # A link, unlike a second mount, shares the worktree's guards.
         if folder and not any(Path(mount.target).is_relative_to(folder) for mount in new.mounts):
-            self.box.as_root(_LINK, shared_files.WORKTREE, folder.rstrip("/"))
+            self.box.sh(_LINK, shared_files.WORKTREE, folder.rstrip("/"))
 
     def _make_mounts(self, new: Container) -> None:
         bind.make_mount_points(new.mounts)
