@@ -126,9 +126,12 @@ class Box:
         if not keep_data:
             container.remove_all(self.engine, self.name)
 
-    def sh(self, script: str, *args: str, input: bytes = b"", user: str = "0") -> bytes:
+    def sh(self, user: str, script: str, *args: str, input: bytes = b"") -> bytes:
         command = ("/bin/sh", "-c", script, "sh", *args)
         return self.engine.run("exec", "-i", f"--user={user}", self.name, *command, input=input)
+
+    def as_root(self, script: str, *args: str) -> bytes:
+        return self.sh("0", script, *args)
 
     def is_idle(self) -> bool:
         """Whether nothing runs but init and the main process's shell and sleep."""

@@ -148,10 +148,10 @@ def _file_with_a_secret(provider: "DockerProvider", base: Image) -> str | None:
     changes = box.engine.api("GET", f"/containers/{box.name}/changes") or []
     listed = "".join(f"{change['Path']}\0" for change in changes)
     found = box.sh(
+        "0" if provider.steps_can_be_root else base.facts.user,
         launcher.shell_source("find-values.sh"),
         *_targets(session),
         input=os.fsencode("\n".join([*secrets, "", listed])),
-        user="0" if provider.steps_can_be_root else base.facts.user,
     )
     return os.fsdecode(found).partition("\n")[0] or None
 

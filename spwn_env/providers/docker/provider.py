@@ -177,7 +177,7 @@ class DockerProvider(Provider):
         folder = self.session.spec.workspace_folder
         # A link, unlike a second mount, shares the worktree's guards.
         if folder and not any(Path(mount.target).is_relative_to(folder) for mount in new.mounts):
-            self.box.sh(_LINK, shared_files.WORKTREE, folder.rstrip("/"))
+            self.box.as_root(_LINK, shared_files.WORKTREE, folder.rstrip("/"))
 
     def _make_mounts(self, new: Container) -> None:
         bind.make_mount_points(new.mounts)
