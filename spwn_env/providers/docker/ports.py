@@ -40,13 +40,18 @@ def assign(engine: Engine, session: Session, image: str) -> None:
         )
         names = list(map(str, spec.ports))
     had = {route.name: route.outside for route in routes(session)}
+    # Ports that Docker never opened may be taken in a way that we cannot see from here.
+    doubtful = () if record.place.pop("routes work", False) else had.values()
+    # On another machine, what holds a port here is the session's own tunnel.
+    tunnelled = had.values() if spec.ssh else ()
     chosen = []
     with files.locked(files.state_dir() / "ports"):
-        taken = {*spec.ports, *_of_other_sessions(session)} if names else set()
+        taken = {*spec.ports, *doubtful, *_of_other_sessions(session)} if names else set()
         for name in names:
             first = int(files.digest(session.name, name), 16) % len(_RANGE)
             candidates = (had.get(name), *_RANGE[first:], *_RANGE[:first])
-            port = next((p for p in candidates if p and p not in taken and _is_free(p)), None)
+            untaken = (port for port in candidates if port and port not in taken)
+            port = next((port for port in untaken if port in tunnelled or _is_free(port)), None)
             if port is None:
                 raise SpwnEnvError("No loopback port is free.", "Run `spwn-env gc`.")
             taken.add(port)
@@ -81,8 +86,9 @@ def relay_is_down(engine: Engine, session: Session) -> bool:
     return not any(RELAY in field for row in listed.get("Processes") or () for field in row)
 
 
-def start_relay(engine: Engine, session: Session) -> None:
-    """It runs as another user, so the session's own `pkill` does not end it."""
+def started(engine: Engine, session: Session) -> None:
+    """Start the relay. It runs as another user, so the session's own `pkill` does not end it."""
+    session.record.place["routes work"] = True
     if not relay_is_down(engine, session):
         return
     program = session.record.place["relay"]

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from msgspec.structs import replace
-
 from spwn_env import output
 from spwn_env.errors import UsageError
 from spwn_env.providers.docker import container, network, ports, proxy, services, volumes
@@ -11,11 +9,6 @@ from spwn_env.providers.docker.container import Container
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.spec import Spec
 from spwn_env.state import Session
-
-# The engine makes a new volume root's, and the session is not root.
-_ADOPT_VOLUMES = """for folder; do
-    [ -n "$(ls -A "$folder")" ] || chown "$(stat -c %u:%g "$HOME")" "$folder" || :
-done"""
 
 
 def plan(engine: Engine, session: Session, spec: Spec) -> dict[str, str]:
@@ -49,14 +42,7 @@ def attach(engine: Engine, session: Session, new: Container) -> None:
     else:
         ports.assign(engine, session, new.image)
     new.env |= ports.variables(session)
-    own = {
-        mount.target: replace(
-            mount, source=volumes.ensure(engine, session, mount.source or mount.target)
-        )
-        for mount in spec.mounts
-        if mount.private
-    }
-    new.mounts = [*(mount for mount in new.mounts if mount.target not in own), *own.values()]
+    volumes.attach(engine, session, new)
 
     if network.is_needed(session):
         network.ensure(engine, session)
@@ -80,19 +66,12 @@ def started(engine: Engine, session: Session) -> None:
         own = container.find(engine, session, session.name)
         if chosen not in own["NetworkSettings"]["Networks"]:
             engine.run("network", "connect", "--", chosen, session.name)
-    ports.start_relay(engine, session)
-    shared = spec.services.model["volumes"] if spec.services else {}
-    if folders := [m.target for m in spec.mounts if m.private and m.source not in shared]:
-        script = ("/bin/sh", "-c", _ADOPT_VOLUMES, "sh", *folders)
-        engine.run("exec", "--user=0", session.name, *script)
+    ports.started(engine, session)
     if services.wanted(spec):
         services.start(engine, session)
-    if session.record.ports and _is_elsewhere(engine, spec):
+    if session.record.ports and not spec.ssh and _is_elsewhere(engine, spec):
         forwards = " ".join(f"-L {r.outside}:127.0.0.1:{r.outside}" for r in ports.routes(session))
-        machine = spec.ssh.host if spec.ssh else "THAT-MACHINE"
-        output.say(
-            f"the ports are on Docker's machine; reach them with `ssh -N {forwards} {machine}`"
-        )
+        output.say(f"the ports are on Docker's machine; reach them with `ssh -N {forwards} HOST`")
 
 
 def problem(engine: Engine, session: Session, inspected: Any) -> str | None:

@@ -4,9 +4,35 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from spwn_env import files
+from spwn_env.providers.docker.container import Container, mount_flag
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.state import Session
+
+# The engine makes a new volume root's, and the session is not root.
+_ADOPT = """for folder; do
+    [ -n "$(ls -A "$folder")" ] || chown "$(stat -c %u:%g "$HOME")" "$folder" || :
+done"""
+
+
+def attach(engine: Engine, session: Session, new: Container) -> None:
+    """Give the config's private volumes their names. Those that no service uses are the user's."""
+    spec, named, unshared = session.spec, {}, []
+    for mount in (each for each in spec.mounts if each.private):
+        name = ensure(engine, session, mount.source or mount.target)
+        named[mount.target] = replace(mount, source=name)
+        if not (spec.services and mount.source in spec.services.model["volumes"]):
+            unshared.append(replace(mount, source=name, read_only=False))
+    new.mounts = [*(mount for mount in new.mounts if mount.target not in named), *named.values()]
+    if unshared:
+        args = ["--rm", "--user=0", "--network=none", f"--env=HOME={new.env['HOME']}"]
+        args += [f"--label={key}={value}" for key, value in session.labels.items()]
+        script = ["-c", _ADOPT, "sh", *(mount.target for mount in unshared)]
+        engine.run(
+            "run", *args, *map(mount_flag, unshared), "--entrypoint=/bin/sh", new.image, *script
+        )
 
 
 def ensure(
