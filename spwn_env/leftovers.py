@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from spwn_env import files, leases, lifecycle, output
 from spwn_env.errors import SpwnEnvError, Unreachable
-from spwn_env.providers.docker import container, recovery, snapshots, user_image
+from spwn_env.providers.docker import build, container, recovery, snapshots, user_image
 from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.state import Session, all_sessions, owner_of
 
@@ -33,6 +33,8 @@ def on_engines() -> Iterator[Leftover]:
         try:
             yield from _orphans(engine)
             yield from _outdated_images(engine)
+            for tag in build.unused_images(engine):
+                yield Leftover(f"the image {tag}", partial(_remove_image, engine, tag))
         except Unreachable as error:
             output.warn(f"{error.cause} It was not searched.")
 
@@ -120,11 +122,11 @@ def _outdated_images(engine: Engine) -> Iterator[Leftover]:
         base = engine.inspect("images", image["Labels"][user_image.BASE_LABEL])
         if image["Id"] not in used and not (base and base["RepoTags"]):
             name = (image["RepoTags"] or [image["Id"]])[0]
-            yield Leftover(f"the image {name}", partial(_remove_image, engine, image))
+            yield Leftover(f"the image {name}", partial(_remove_image, engine, name))
 
 
-def _remove_image(engine: Engine, image: Any) -> bool:
+def _remove_image(engine: Engine, name: str) -> bool:
     with suppress(EngineError):  # a container or a snapshot has come to need it
-        engine.api("DELETE", f"/images/{image['Id']}")
+        engine.api("DELETE", f"/images/{name}")
         return True
     return False

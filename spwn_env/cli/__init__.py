@@ -1,10 +1,14 @@
 """The command line. Each command is a lazily imported module with `add_arguments` and `run`."""
 
 import argparse
+import atexit
 import errno
 import subprocess
 import sys
 from collections.abc import Sequence
+from functools import partial
+from gc import disable as disable_collector
+from gc import freeze as skip_collection
 from importlib import import_module
 
 from spwn_env import __version__, output
@@ -29,6 +33,7 @@ COMMANDS = {
 INTERNAL_COMMANDS = ("revive", "login", "hook", "remote")
 
 _VERBOSE = "show each outside command with its time"
+_FORMATTER = partial(argparse.HelpFormatter, width=80)  # asking the terminal imports shutil
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,6 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     chosen = next((word for word in words if not word.startswith("-")), None)
     # Building the other commands' parsers would cost every `up` a few milliseconds.
     known = chosen in COMMANDS or chosen in INTERNAL_COMMANDS
+    if chosen == "up":  # it is over before its garbage matters; collecting takes a tenth of it
+        disable_collector()
+        atexit.register(skip_collection)
     parser = build_parser([chosen] if chosen and known else list(COMMANDS))
     args = parser.parse_args(words)
     output.verbose |= getattr(args, "verbose", False)
@@ -54,14 +62,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def build_parser(names: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="spwn-env", description="Give each coding-agent session its own environment."
+        prog="spwn-env",
+        description="Give each coding-agent session its own environment.",
+        formatter_class=_FORMATTER,
     )
     parser.add_argument("--version", action="version", version=f"spwn-env {__version__}")
     parser.add_argument("-v", "--verbose", action="store_true", help=_VERBOSE)
     commands = parser.add_subparsers(metavar="COMMAND", required=True, prog="spwn-env")
     for name in names:
         module = import_module(f"{__name__}.{name}")
-        command = commands.add_parser(name, help=COMMANDS.get(name), description=module.__doc__)
+        command = commands.add_parser(
+            name, help=COMMANDS.get(name), description=module.__doc__, formatter_class=_FORMATTER
+        )
         command.add_argument(
             "-v", "--verbose", action="store_true", default=argparse.SUPPRESS, help=_VERBOSE
         )

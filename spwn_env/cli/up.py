@@ -6,6 +6,7 @@ import shlex
 
 from spwn_env import launcher, lifecycle, output
 from spwn_env.cli import common
+from spwn_env.errors import UsageError
 from spwn_env.hosts import spwn
 from spwn_env.state import Session
 
@@ -27,6 +28,10 @@ def run(args: argparse.Namespace) -> int:
     request = common.request_here(args.provider, args.image)
     try:
         lifecycle.up(session, request, rebuild=args.rebuild, ask=common.asker())
+    except UsageError:
+        if not for_spwn and session.load() and session.record.spec is None:
+            lifecycle.down(session)  # nobody holds its prefix
+        raise
     finally:
         _note_predecessor(session)
     session.keep()

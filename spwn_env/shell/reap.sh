@@ -8,7 +8,8 @@ found=' '
 
 tagged() {
     if [ -d /proc/self ]; then
-        for file in $(grep -lF -e "$tag" /proc/[0-9]*/environ); do
+        # Not -F: with it, BusyBox stops at the first NUL.
+        for file in $(grep -l -e "$tag" /proc/[0-9]*/environ); do
             file=${file#/proc/}
             echo "${file%/environ}"
         done

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from spwn_env import files, host_values
-from spwn_env.errors import Lost, SpwnEnvError
+from spwn_env import files, host_values, launcher
+from spwn_env.errors import Lost, SpwnEnvError, UsageError
 from spwn_env.providers import Observation, Plan
 from spwn_env.providers.docker import container, user_image
 from spwn_env.providers.docker.container import RECORD_LABEL, Container
@@ -17,6 +17,7 @@ from spwn_env.spec import Spec
 from spwn_env.state import Session
 
 DEFAULT_PIDS = 4096
+_SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class Box:
@@ -26,6 +27,11 @@ class Box:
         self.name = session.name
 
     def plan(self, spec: Spec) -> Plan:
+        if spec.sandbox:
+            raise UsageError(
+                "`local.sandbox` is set, but the provider is docker.",
+                'Set provider = "local", or take it out.',
+            )
         base = self._fetch_base(spec)
         metadata = (base["Config"].get("Labels") or {}).get("devcontainer.metadata", "")
         made_from = {"image": base["Id"]}
@@ -127,11 +133,20 @@ class Box:
             container.remove_all(self.engine, self.name)
 
     def sh(self, user: str, script: str, *args: str, input: bytes = b"") -> bytes:
-        command = ("/bin/sh", "-c", script, "sh", *args)
+        # The image's PATH may start with folders that the session can write to.
+        command = ("/bin/sh", "-c", f"PATH={_SYSTEM_PATH}\n{script}", "sh", *args)
         return self.engine.run("exec", "-i", f"--user={user}", self.name, *command, input=input)
 
     def as_root(self, script: str, *args: str) -> bytes:
         return self.sh("0", script, *args)
+
+    def link(self, path: str, worktree: str, user: str) -> None:
+        """Make `path` lead to the worktree. A link, unlike a second mount, shares its guards."""
+        script = launcher.shell_source("second-path.sh")
+        try:
+            self.as_root(script, worktree, path.rstrip("/"))
+        except EngineError:  # Docker 20.10's root cannot write in the user's folders
+            self.sh(user, script, worktree, path.rstrip("/"))
 
     def is_idle(self) -> bool:
         """Whether nothing runs but init and the main process's shell and sleep."""

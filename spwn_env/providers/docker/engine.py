@@ -157,6 +157,13 @@ class Engine:
         by_ssh = at.host.startswith("ssh:")
         return docker.APIClient(at.host, version, 10, config, use_ssh_client=by_ssh)
 
+    def security(self) -> set[str]:
+        """Such as "rootless" and "selinux". Slow, so it is asked once for each image."""
+        info = self.api("GET", "/info")
+        options = (option.split(",")[0] for option in info.get("SecurityOptions") or [])
+        names = {option.removeprefix("name=") for option in options}
+        return names | ({"rootless"} if info.get("Rootless") else set())  # Podman's way
+
     def ping(self) -> None:
         self._request("GET", "/_ping", None, _PING_SECONDS)
 

@@ -22,10 +22,9 @@ def reclaim(engine: Engine, session: Session, image: str, repo: Repo | None, *fo
     roots = [root for root in roots if uid and os.path.isdir(root) and _has(root, foreign)]
     if not roots or not engine.inspect("images", image):
         return
-    options = " ".join(engine.api("GET", "/info").get("SecurityOptions") or [])
-    owner = "0:0" if "name=rootless" in options else f"{uid}:{os.getgid()}"
-    if owner == "0:0":
-        foreign = ["!", "-user", "0"]
+    owner = f"{uid}:{os.getgid()}"
+    if "rootless" in engine.security():  # the user is root there
+        owner, foreign = "0:0", ["!", "-user", "0"]
     name, args = user_image.helper_name(session), ["--user=0", "--network=none"]
     mounts = [Mount(root, f"/reclaim/{index}") for index, root in enumerate(roots)]
     try:

@@ -11,7 +11,7 @@ import msgspec
 from spwn_env import files, host_values, launcher, output, steps
 from spwn_env.agents import claude, homes, login
 from spwn_env.agents.binaries import Platform
-from spwn_env.errors import SpwnEnvError, UsageError
+from spwn_env.errors import SpwnEnvError
 from spwn_env.providers import Observation, Plan, Provider, shared_files
 from spwn_env.providers.docker import user_image
 from spwn_env.providers.docker.box import Box, step_user, steps_may_use_sudo
@@ -21,10 +21,6 @@ from spwn_env.providers.docker.user_image import Image
 from spwn_env.spec import Mount, Spec
 from spwn_env.state import Session
 from spwn_env.workspace import bind, tripwire
-
-_LINK = """[ -L "$2" ] && exit
-mkdir -p "${2%/*}/" && { [ ! -e "$2" ] || mv "$2" "$2.image"; } && ln -s "$1" "$2"
-"""
 
 
 class DockerProvider(Provider):
@@ -37,11 +33,6 @@ class DockerProvider(Provider):
             Engine.current().pin(self.session)
 
     def plan(self, spec: Spec) -> Plan:
-        if spec.sandbox:
-            raise UsageError(
-                "`local.sandbox` is set, but the provider is docker.",
-                'Set provider = "local", or take it out.',
-            )
         plan = self.box.plan(spec)
         if not spec.cache:
             return plan
@@ -175,9 +166,8 @@ class DockerProvider(Provider):
         self._make_mounts(new)
         self.box.run(new, recoverable=recoverable)
         folder = self.session.spec.workspace_folder
-        # A link, unlike a second mount, shares the worktree's guards.
         if folder and not any(Path(mount.target).is_relative_to(folder) for mount in new.mounts):
-            self.box.as_root(_LINK, shared_files.WORKTREE, folder.rstrip("/"))
+            self.box.link(folder, shared_files.WORKTREE, self._image.facts.user)
 
     def _make_mounts(self, new: Container) -> None:
         bind.make_mount_points(new.mounts)

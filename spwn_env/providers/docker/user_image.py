@@ -82,8 +82,8 @@ def probe(engine: Engine, name: str, facts: Facts) -> Facts:
 def _derive(
     engine: Engine, session: Session, name: str, base: Any, user: str | None, tag: str
 ) -> Image:
-    options = " ".join(engine.api("GET", "/info").get("SecurityOptions") or [])
-    rootless = "name=rootless" in options
+    security = engine.security()
+    rootless = "rootless" in security
     ids = ("0", "0") if rootless else (str(os.getuid()), str(os.getgid()))
     script = launcher.shell_source("adopt-user.sh")
     wanted = [user or "", (base["Config"].get("User") or "")]
@@ -92,7 +92,7 @@ def _derive(
         helper.run(engine, session, name)
         adopted = engine.run("exec", name, "/bin/sh", "-c", script, "sh", *ids, *wanted)
         login, home = adopted.decode().splitlines()[-2:]
-        facts = Facts(login, home, "", "", "", {}, {}, rootless, "name=selinux" in options)
+        facts = Facts(login, home, "", "", "", {}, {}, rootless, "selinux" in security)
         facts = probe(engine, name, facts)
         labels = {CACHE_LABEL: "user", BASE_LABEL: base["Id"], UID_LABEL: str(os.getuid())}
         labels[FACTS_LABEL] = container.as_label(facts)
