@@ -138,7 +138,16 @@ class SshTransport(Transport):
 
     def _start_master(self) -> None:
         options = self._options("ControlMaster=yes", "ControlPersist=600", "LogLevel=ERROR")
-        argv = [*options, "-oStreamLocalBindUnlink=yes", "-N", "-f", "--", self.name]
+        why = self._log_in([*options, "-oStreamLocalBindUnlink=yes", "-N", "-f", "--", self.name])
+        if why and re.search("kex_exchange_identification|closed by", why):
+            # A jump host may have failed, and ControlPersist hides what it said.
+            plain = self._options("ControlMaster=no", "ControlPersist=no", "LogLevel=ERROR")
+            why = self._log_in([*plain, "--", self.name, "true"]) or why
+        if why:
+            raise self.unreachable(why)
+
+    def _log_in(self, argv: list[str]) -> str | None:
+        """Returns why it failed."""
         # A jump host's `ssh` gets none of our options. With no terminal and no askpass program,
         # it too fails where it would prompt. It also outlives us, so it must hold no pipe of ours.
         env = {**os.environ, "SSH_ASKPASS_REQUIRE": "never"}
@@ -154,14 +163,14 @@ class SshTransport(Transport):
             )
             try:
                 if master.wait(_CONNECT_SECONDS + 1) == 0:
-                    return
+                    return None
             except subprocess.TimeoutExpired:
                 pass
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(master.pid, signal.SIGKILL)
             master.wait()
             said.seek(0)
-            raise self.unreachable(output.harmless(said.read()).strip() or "the login timed out")
+            return output.harmless(said.read()).strip() or "the login timed out"
 
     def _claim_folder(self) -> None:
         found = files.private_dir(self.sockets.parent).lstat()

@@ -1,0 +1,68 @@
+"""`workspace = "sync"`: what a container with its own copy adds to the conformance suite."""
+
+import urllib.request
+from contextlib import suppress
+
+import pytest
+
+from tests.support import lab, sshd
+from tests.support.model_api import DUMMY_KEY
+from tests.support.targets.ssh import name_of
+
+HOOK = ".spwn/hooks/session-turn.sh"
+TAMPER = f"""echo 'touch "$HOME/ran"' >{HOOK}
+git config core.fsmonitor 'touch "$HOME/ran"; false'
+git init -q nested && git -C nested config core.fsmonitor 'touch "$HOME/ran"; false'
+echo work >nested/file && git add {HOOK} && git commit -qm Hook"""
+
+
+def test_only_files_and_commits_come_back(user, spwn, image):
+    config = {"image": image, "workspace": "sync", "ports": [8000]}
+    session = spwn.create(user.repo(config, {".gitignore": "built\n"}, approve=True))
+    assert session.sh('test -e "$1" || echo unseen', session.project / ".git") == "unseen"
+    said = session.run("sh", "-c", TAMPER).stderr
+    assert f"Held back a change to {HOOK}" in said and "Held back a commit" in said
+    session.turn()
+    assert user.git(session.worktree, "show", "HEAD:nested/file") == "work"
+    assert not (session.worktree / HOOK).exists() and not (user.home / "ran").exists()
+
+    session.sh("touch built")
+    user.spwn_env("up", "--rebuild", "--id", session.id, cwd=session.worktree)
+    session.sh("test -e built && (python3 -m http.server 8000 >/dev/null 2>&1 &)")
+    url = user.spwn_env("ls", "--json").json()[0]["ports"]["8000"]
+
+    def page():
+        with suppress(OSError):
+            return urllib.request.urlopen(f"{url}/nested/file", timeout=5).read()
+
+    assert lab.eventually(page) == b"work\n"
+
+    lab.docker("exec", name_of(session), "touch", session.worktree / "not-yet-synced")
+    lab.docker("rm", "--force", name_of(session))
+    user.spwn_env("down", session.id)
+    assert (session.worktree / "not-yet-synced").exists()
+    assert user.leftovers() == []
+    assert [path.name[8:] for path in user.state.glob("kept/*/*")] == [HOOK.replace("/", "_")]
+
+
+def test_an_image_without_git_is_refused(user, spwn):
+    repo = user.repo({"image": lab.image("busybox"), "workspace": "sync"})
+    session = spwn.create(repo, check=False)
+    assert "The image has no git" in session.created.panel
+    session.delete()
+    assert user.leftovers() == []
+
+
+@pytest.mark.parametrize("over_ssh", [False, True])
+def test_claude_finishes_a_turn(user, spwn, image, model_api, request, over_ssh):
+    config = {"image": image, "workspace": "sync"}
+    if over_ssh:
+        config["ssh"] = sshd.servers(request).settings(user)
+        user.env["DOCKER_HOST"] = user.no_engine
+    env = {**model_api.claude_env, "ANTHROPIC_API_KEY": DUMMY_KEY}
+    session = spwn.create(user.repo(config, approve=True), env=env)
+    plan = model_api.plan("pwd >where")
+    options = ["--dangerously-skip-permissions", "--session-id", session.agent_session]
+    session.run("claude", "-p", plan.prompt, *options)
+    assert (session.worktree / "where").read_text() == f"{session.worktree}\n"
+    assert plan.answer in session.transcript().read_text()

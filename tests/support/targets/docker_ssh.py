@@ -1,0 +1,19 @@
+from tests.support import sshd
+from tests.support.targets.docker_sync import DockerSync
+
+
+class DockerOverSsh(DockerSync):
+    """The lab's engine, reached only through devbox's socket."""
+
+    faults = ("remove",)
+
+    def __init__(self, user, request):
+        super().__init__(user, request)
+        self.servers = sshd.servers(request)
+        user.env["DOCKER_HOST"] = user.no_engine
+
+    def config(self):
+        return {"image": super().config()["image"], "ssh": self.servers.settings(self.user)}
+
+
+TARGET = DockerOverSsh
