@@ -1,4 +1,4 @@
-"""Show the last build and setup output, and what the network's allow-list refused."""
+"""Show the last build and setup output, the services' output, and names that were refused."""
 
 import argparse
 
@@ -21,7 +21,8 @@ def run(args: argparse.Namespace) -> int:
             for line in lines:
                 print(output.harmless(line), end="")
                 printed = True
-    if session.load() and session.record.spec and session.spec.allow is not None:
+    spec = session.record.spec if session.load() else None
+    if spec and spec.provider == "docker" and (spec.services or spec.allow is not None):
         from spwn_env.providers.docker import surroundings
         from spwn_env.providers.docker.engine import Engine
 

@@ -22,9 +22,10 @@ def in_hook() -> bool:
 
 def stored_prefix() -> list[str]:
     """The words of SPWN_EXEC. They are only ever read, never run."""
+    text = os.environ.get("SPWN_EXEC", "")
     with suppress(ValueError):
-        return shlex.split(os.environ.get("SPWN_EXEC", ""))
-    return []
+        return shlex.split(text)
+    return text.split()  # spwn's example hook does not quote a path with an apostrophe
 
 
 def has_foreign_prefix() -> bool:

@@ -156,7 +156,7 @@ class Box:
     def environment(self, image: Image) -> dict[str, str]:
         """The variables of a command inside, less the secret ones."""
         spec, facts = self.session.spec, image.facts
-        of_image = self._image_env() if spec.late_env else {}
+        of_image = self._image_env(image) if spec.late_env else {}
         env = {"USER": facts.user, "SHELL": spec.shell or facts.shell, **facts.login_env}
         if facts.rootless or os.getuid() == 0:
             env["IS_SANDBOX"] = "1"  # or Claude refuses --dangerously-skip-permissions as root
@@ -164,8 +164,9 @@ class Box:
             self.session.record.place["container_env"] = {**of_image, **env, **spec.env}
         return {**env, **host_values.literal(spec, {**of_image, **env})}
 
-    def _image_env(self) -> dict[str, str]:
-        entries = (entry.partition("=") for entry in self._base_config().get("Env") or [])
+    def _image_env(self, image: Image) -> dict[str, str]:
+        config = (self.engine.inspect("images", image.tag) or {}).get("Config", {})
+        entries = (entry.partition("=") for entry in config.get("Env") or [])
         return {name: value for name, _, value in entries}
 
     def _base_config(self) -> Any:
