@@ -7,9 +7,8 @@ PIECES = [
     *("$HOME", "$(echo run)", "`echo run`", "${x:-y}", "--help", "-n", "'\\''", "\\n", "%s"),
     *("a", "Z9", "é", "日本", "🙂", "\x01", "\x1b[0m", "\x7f"),
 ]
-NOT_UTF8 = "\udcff"
 
 
-def awkward(seed, count, *, pieces=PIECES, least=0):
+def awkward(seed, count):
     chance = random.Random(seed)
-    return ["".join(chance.choices(pieces, k=chance.randint(least, 8))) for _ in range(count)]
+    return ["".join(chance.choices(PIECES, k=chance.randint(0, 8))) for _ in range(count)]

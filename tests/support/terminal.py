@@ -76,7 +76,7 @@ class Terminal:
         self._read_to = match.end()
         return match
 
-    def expect_screen(self, pattern, timeout=60):
+    def expect_screen(self, pattern, timeout=40):
         return self._until(lambda: re.search(pattern, self.screen), repr(pattern), timeout)
 
     def wait(self, timeout=60):

@@ -26,6 +26,10 @@ class Target:
         """Whether the engine, machine or cluster still holds anything of the session."""
         raise NotImplementedError
 
+    def beside_panes(self, session, *command):
+        """Run a command where it sees the processes of all the session's panes."""
+        return session.run(*command)
+
 
 def discover():
     names = sorted(module.name for module in pkgutil.iter_modules(__path__))

@@ -1,0 +1,286 @@
+"""What every provider does, seen from spwn. Providers are listed in tests/support/targets/.
+
+The tests of one provider share a session, and the last one deletes it.
+"""
+
+import itertools
+import os
+import random
+import re
+import signal
+import uuid
+
+import pytest
+
+from tests.support import lab, targets
+from tests.support.samples import awkward
+from tests.support.spwn import Spwn
+from tests.support.user import EMAIL, NAME, User
+
+TARGETS = targets.discover()
+GREETING = 'it\'s "quoted", $HOME `id`\nand has two lines'
+SECRET = "s3cret 'value' of $pass_env"
+READ_KEYS = """
+import os, tty
+tty.setraw(0)
+print("listening", flush=True)
+while (key := os.read(0, 1)) != b"q":
+    print(f"<{key.hex()}>", flush=True)
+"""
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def target(request, shared_cache):
+    with User(shared_cache) as user:
+        yield TARGETS[request.param](user, request)
+
+
+@pytest.fixture(autouse=True)
+def declared_exceptions(request, target):
+    if reason := target.exceptions.get(request.node.originalname):
+        pytest.skip(f"{type(target).__name__}: {reason}")
+
+
+def configured(target, **more):
+    config = target.config()
+    for key, value in more.items():
+        config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
+    return config
+
+
+@pytest.fixture(scope="module")
+def session(target):
+    config = configured(
+        target,
+        env={"GREETING": GREETING},
+        pass_env=["PASSED"],
+        copy=[".env"],
+        setup={"run": 'mkdir -p ignored && echo "$PWD" >>ignored/setup'},
+    )
+    contents = {".gitignore": ".env\nignored\n", ".env": "KEY=copied\n", "sub/file": ""}
+    repo = target.user.repo(config, contents, name="a project's", approve=True)
+    target.user.env["PASSED"] = SECRET
+    return Spwn(target.user).create(repo)
+
+
+def sleeper():
+    """A `sleep` command line that no other test has."""
+    return f"sleep 300.{random.SystemRandom().randrange(10**9)}"
+
+
+@pytest.fixture
+def running(session, target):
+    """Counts the session's processes that have a command line."""
+    ps = ["ps", "-eww", "-o", "args"]
+    return lambda command: target.beside_panes(session, *ps).stdout.splitlines().count(command)
+
+
+def test_up_reports_the_way_in(session):
+    assert set(session.values) == {"exec", "execHeadless", "execShell"}
+    assert session.user.git(session.worktree, "status", "--porcelain") == ""
+    pane = session.pane()
+    pane.type('echo "in $SPWN_ENV_SESSION"; exit 4\r')
+    pane.expect(f"in {session.id}")
+    assert pane.wait() == 4
+
+
+def test_the_config_applies(session):
+    script = 'printf "%s\\0" "$GREETING" "$PASSED" "$(cat .env)" "$PWD" "$(cat ignored/setup)"'
+    greeting, passed, copied, folder, setups, _ = session.sh(script).split("\0")
+    assert (greeting, passed, copied) == (GREETING, SECRET, "KEY=copied")
+    assert setups == folder
+    holding = ["grep", "--recursive", "--files-with-matches", "--devices=skip"]
+    assert session.user.run(*holding, "has two lines", session.user.state, check=False).stdout
+    assert not session.user.run(*holding, "s3cret", session.user.state, check=False).stdout
+
+
+def test_commands_start_in_the_worktree_at_its_own_path(session):
+    assert (
+        session.sh("pwd; git rev-parse --show-toplevel").split("\n") == [str(session.worktree)] * 2
+    )
+
+
+@pytest.mark.parametrize("key", ["exec", "execHeadless"])
+def test_arguments_and_variables_arrive_byte_for_byte(session, key):
+    words = ["", *awkward(key, 200)]
+    env = {f"V{number}": word for number, word in enumerate(words[:40])}
+    variables = " ".join(f'"${{{name}?}}"' for name in env)
+    show = f"""printf '%s\\0' {variables} "$@" """
+    result = session.run("sh", "-c", show, "sh", *words, key=key, env=env)
+    assert result.stdout.split("\0") == [*env.values(), *words, ""]
+
+
+def test_headless_streams_and_exit_code_are_exact(session):
+    data = os.fsdecode(random.Random(1).randbytes(3 << 20))
+    script = r"cat; printf 'one\ntwo\r\n' >&2; exit 7"
+    result = session.run("sh", "-c", script, input=data, check=False)
+    assert (result.returncode, result.stderr) == (7, "one\ntwo\r\n")
+    assert result.stdout == data or pytest.fail("stdout differs from stdin")
+
+
+def test_a_missing_program_is_reported_on_stderr(session):
+    result = session.run("no-such-program", check=False)
+    assert (result.returncode, result.stdout) == (127, "")
+    assert "no-such-program" in result.stderr
+
+
+def test_a_headless_run_has_no_terminal_even_when_started_on_one(session):
+    run = session.headless("sh", "-c", "for fd in 0 1 2; do test -t $fd || echo no $fd; done")
+    assert (run.wait(), run.text) == (0, "no 0\nno 1\nno 2\n")
+
+
+def test_a_pane_has_a_terminal_of_the_right_size(session):
+    script = "stty size; while read -r _; do stty size; done"
+    with session.pane("sh", "-c", script, rows=31, columns=97) as pane:
+        assert pane.expect(r"\d+ \d+")[0] == "31 97"
+
+        def follows_a_resize():
+            # Again and again: a client misses one that comes while it is still connecting.
+            pane.resize(45, next(widths))
+            pane.type("\r")
+            return pane.expect(r"(\d+) \d+")[1] == "45"
+
+        widths = itertools.count(100)
+        lab.eventually(follows_a_resize)
+
+
+def test_every_key_reaches_the_pane_at_once(session):
+    pane = session.pane("python3", "-c", READ_KEYS)
+    pane.expect("listening")
+    # Docker's detach keys, OpenSSH's escape, and what spwn types.
+    for keys in "\x10", "\x10\x11", "\r~.", "\x03", "\x1b", "\x15\x0c\x1b[Z", "\x1b[200~x\x1b[201~":
+        pane.type(keys)
+        for byte in keys.encode():
+            pane.expect(f"<{byte:02x}>", timeout=10)
+    pane.type("q")
+    assert pane.wait() == 0
+
+
+def test_ctrl_c_reaches_the_command_and_spares_the_pane(session):
+    pane = session.pane(
+        "sh", "-c", "trap 'echo caught' INT; echo ready; read -r _; read -r _; exit 5"
+    )
+    pane.expect("ready")
+    pane.type("\x03")
+    pane.expect("caught")
+    pane.type("\r\r")
+    assert pane.wait() == 5
+
+
+def test_a_later_hook_can_use_the_interactive_prefix(session):
+    script = """eval "$SPWN_EXEC"' sh -c "echo \\$SPWN_ENV_SESSION; exit 3"'"""
+    env = session.hook_variables("session-turn")
+    result = session.user.run("sh", "-c", script, env=env, cwd=session.worktree, check=False)
+    assert (result.returncode, result.stdout) == (3, f"{session.id}\n")
+
+
+def test_exec_runs_in_the_current_folder(session):
+    command = ["exec", "--id", session.id, "--", "sh", "-c", "ls; exit 6"]
+    result = session.user.spwn_env(*command, cwd=session.worktree / "sub", check=False)
+    assert (result.returncode, result.stdout) == (6, "file\n")
+
+
+def test_commands_die_with_their_pane(session, running):
+    bystander, endings = sleeper(), [signal.SIGHUP, signal.SIGTERM, signal.SIGKILL, "close"]
+    session.pane(*bystander.split())
+    doomed = []
+    for ending, key in [
+        *((ending, "exec") for ending in endings),
+        (signal.SIGKILL, "execHeadless"),
+    ]:
+        command = sleeper()
+        # Claude's Bash tool starts its commands in a session of their own.
+        script = f"{command} & setsid {command} & echo started; {command}"
+        doomed.append((session.pane("sh", "-c", script, key=key), ending, command))
+    for pane, ending, command in doomed:
+        pane.expect("started")
+        lab.eventually(lambda: running(command) == 3, "the start")  # noqa: B023
+        pane.close() if ending == "close" else pane.process.send_signal(ending)
+    for _, ending, command in doomed:
+        lab.eventually(lambda: not running(command), f"the end after {ending!r}")  # noqa: B023
+    assert running(bystander) == 1
+    session.kill_panes()
+
+
+def test_background_work_outlives_a_normal_exit(session, target, running):
+    command = sleeper()
+    session.sh(f"{command} >/dev/null 2>&1 </dev/null &", timeout=30)
+    session.sh("sleep 1")  # time for a wrong clean-up to strike
+    assert running(command) == 1
+    target.beside_panes(session, "pkill", "--exact", "--full", command)
+
+
+def test_work_reaches_the_host(session):
+    session.sh(
+        "echo one >committed && git add committed && git commit -qm Inside && echo two >loose"
+    )
+    session.turn()
+    log = session.user.git(session.project, "log", "--format=%an <%ae> %s", session.branch)
+    assert f"{NAME} <{EMAIL}> Inside" in log.splitlines()
+    assert (session.worktree / "loose").read_text() == "two\n"
+    assert (session.worktree / "loose").stat().st_uid == os.getuid()
+    changed = session.user.git(session.worktree, "diff", "--name-only", session.base_branch)
+    assert changed.split() == ["committed", "loose"]
+
+
+def test_the_hosts_edits_reach_the_next_command(session):
+    (session.worktree / "README.md").write_text("Edited on the host.\n")
+    assert session.sh("cat README.md") == "Edited on the host."
+
+
+def test_up_again_changes_nothing(session):
+    before = dict(session.values)
+    with session.pane("sh", "-c", "echo ready; read -r _; wc -l <ignored/setup") as pane:
+        pane.expect("ready")
+        session.fire("session-created").check()
+        pane.type("\r")
+        assert pane.expect(r"\d+")[0] == "1"
+    assert session.values == before
+
+
+def test_ls_shows_the_session(session, target):
+    (row,) = session.user.spwn_env("ls", "--json").json()
+    provider = target.config().get("provider", "docker")
+    expected = {"id": session.id, "provider": provider, "status": "running"}
+    assert row == row | expected | {"worktree": str(session.worktree), "ports": {}}
+
+
+def test_the_prefix_heals_and_runs_its_command_once(session, target):
+    for fault in target.faults:
+        mark = uuid.uuid4().hex
+        session.turn()
+        getattr(target, fault)(session)
+        script = f'echo >>{mark}; wc -l <{mark}; test -s ignored/setup && echo "$PASSED"; exit 1'
+        result = session.run("sh", "-c", script, check=False)
+        assert (result.returncode, result.stdout) == (1, f"1\n{SECRET}\n"), (fault, result.stderr)
+        assert session.sh(f"wc -l <{mark}; cat README.md >/dev/null") == "1", fault
+
+
+def test_an_exit_code_of_125_is_no_reason_to_run_again(session):
+    assert session.run("sh", "-c", "echo >>ran-125; exit 125", check=False).returncode == 125
+    assert session.sh("wc -l <ran-125") == "1"
+
+
+def test_a_failed_up_keeps_the_session_off_the_host(target):
+    setup = {"run": "echo ::spwn:set::exec=/bin/false; echo no-luck >&2; exit 9"}
+    repo = target.user.repo(configured(target, setup=setup), name="failing", approve=True)
+    session = Spwn(target.user).create(repo, check=False)
+    assert not session.created.ok
+    assert "no-luck" in session.created.panel
+    assert session.values["exec"] != "/bin/false"
+
+    refused = session.run("touch", "ran", check=False)
+    assert (refused.returncode, refused.stdout) == (125, "")
+    assert re.search("spwn-env: .*setup", refused.stderr, re.IGNORECASE), refused.stderr
+    assert not (session.worktree / "ran").exists()
+    session.delete()
+    assert not target.exists(session)
+
+
+def test_delete_leaves_nothing_and_can_be_repeated(session, target):
+    assert target.exists(session)
+    session.delete()
+    assert not target.exists(session)
+    assert not session.worktree.exists()
+    session.user.spwn_env("down", env={"SPWN_EXEC": session.values["exec"]})
+    assert session.user.leftovers() == []
