@@ -3,7 +3,7 @@ RUN := tests/lab/lab
 ARGS ?=
 SCRIPTS = $(shell git ls-files '*.sh') $(RUN) .ci/run
 
-.PHONY: test unit lint format demo bench
+.PHONY: test unit lint format demo bench soak
 
 test:
 	$(RUN) run pytest $(or $(ARGS),--numprocesses auto --dist loadfile)
@@ -15,7 +15,8 @@ lint:
 	$(RUN) tool ruff check
 	$(RUN) tool ruff format --check
 	$(RUN) tool mypy
-	$(RUN) tool shellcheck --external-sources $(SCRIPTS)
+	@echo shellcheck
+	@$(RUN) tool shellcheck --external-sources $(SCRIPTS)
 
 format:
 	$(RUN) tool ruff check --fix-only
@@ -23,3 +24,9 @@ format:
 
 bench:
 	LAB_PARTS="all bench" $(RUN) run python -m bench $(ARGS)
+
+demo:
+	LAB_PARTS=debian $(RUN) run python -m tests.demo
+
+soak:
+	$(RUN) run python -m tests.soak $(ARGS)
