@@ -1,0 +1,72 @@
+"""Which engine a session is on, and what happens when that engine is away."""
+
+from tests.support import lab
+from tests.support.relay import Relay
+
+
+def test_the_current_context_is_used_and_then_pinned(user, spwn, image):
+    repo, chosen, other = user.repo({"image": image}), Relay(user, "chosen"), Relay(user, "other")
+    for name, relay in {"chosen": chosen, "other": other}.items():
+        user.run("docker", "context", "create", name, "--docker", f"host={relay.endpoint}")
+    user.run("docker", "context", "use", "chosen")
+    del user.env["DOCKER_HOST"]
+    resolved = user.run("docker", "context", "inspect", "-f", "{{.Endpoints.docker.Host}}")
+    assert resolved.stdout.strip() == chosen.endpoint
+
+    session = spwn.create(repo)
+    assert chosen.connections
+
+    user.run("docker", "context", "use", "other")
+    user.run("docker", "context", "rm", "chosen")
+    lab.docker("rm", "--force", session.container)
+    assert session.sh("echo revived") == "revived"
+    assert [row["status"] for row in user.spwn_env("ls", "--json").json()] == ["running"]
+    session.delete()
+    assert user.leftovers() == []
+    assert other.connections == 0
+
+
+def test_an_engine_that_is_away_loses_nothing(user, spwn, image):
+    relay = Relay(user)
+    user.env["DOCKER_HOST"] = relay.endpoint
+    session = spwn.create(user.repo({"image": image}))
+    container = session.container
+    relay.unplug()
+
+    refused = session.run("touch", "ran", check=False)
+    assert (refused.returncode, refused.stdout) == (125, "")
+    assert relay.endpoint in refused.stderr
+    again = session.fire("session-created")
+    assert not again.ok and relay.endpoint in again.output
+    down = user.spwn_env("down", session.id, check=False)
+    assert down.returncode == 1 and relay.endpoint in down.stderr
+    assert [row["status"] for row in user.spwn_env("ls", "--json").json()] == ["unreachable"]
+
+    relay.plug_in()
+    assert session.sh("ls") == "README.md"
+    assert session.container == container
+    session.delete()
+    assert user.leftovers() == []
+
+
+def test_a_session_that_starts_before_the_engine_waits_for_it(user, spwn, image):
+    relay = Relay(user)
+    user.env["DOCKER_HOST"] = relay.endpoint
+    relay.unplug()
+    session = spwn.create(user.repo({"image": image}), check=False)
+    assert session.created.exit_codes and max(session.created.exit_codes.values()) == 1
+    assert relay.endpoint in session.created.panel
+    assert {"exec", "execHeadless"} <= set(session.values)
+    assert session.run("touch", "ran", check=False).returncode == 125
+    assert not (session.worktree / "ran").exists()
+
+    relay.plug_in()
+    assert session.sh("uname -n") == lab.docker("exec", session.container, "uname", "-n")
+
+
+def test_ls_names_each_status(user, spwn, image):
+    session = spwn.create(user.repo({"image": image}))
+    for command, status in (["stop"], "stopped"), (["rm"], "missing"):
+        lab.docker(*command, session.container)
+        assert [row["status"] for row in user.spwn_env("ls", "--json").json()] == [status]
+    assert "missing" in user.spwn_env("ls").stdout

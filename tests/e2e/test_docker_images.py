@@ -1,0 +1,93 @@
+"""Where the image comes from, and when a container is made anew."""
+
+import uuid
+
+import pytest
+
+from tests.support import lab
+from tests.support.registry import Registry
+
+
+def test_a_missing_image_is_pulled_through_passing_faults(user, spwn):
+    registry, mark = Registry(user), uuid.uuid4().hex
+    lab.docker(
+        "build", "-qt", mark, "-", input=f"FROM {lab.image('busybox')}\nRUN echo {mark} >/mark"
+    )
+    reference = registry.publish(mark, "team/app:1")
+    lab.docker("rmi", mark)
+    registry.faults = 3
+
+    session = spwn.create(user.repo({"image": reference}))
+    assert registry.faults == 0
+    assert "pull" in session.created.output.lower() and reference in session.created.output
+    assert session.sh("cat /mark") == mark
+
+    absent = registry.reference("team/absent:1")
+    result = user.spwn_env("up", "--image", absent, cwd=session.project, check=False)
+    assert result.returncode == 1
+    assert absent in result.stderr and len(result.stderr.splitlines()) < 10
+
+
+@pytest.mark.timeout(600)
+def test_the_default_image_is_built_when_there_is_no_config(user, spwn):
+    lab.need("base")
+    lab.need("plugins")
+    repo = user.repo()
+    session = spwn.create(repo)
+    session.sh("for tool in git curl jq rg ssh python3 make; do command -v $tool || exit; done")
+    session.sh("git commit -q --allow-empty -m Inside")
+    second = spwn.create(repo)
+    assert "build" not in second.created.output.lower()
+
+
+def test_up_makes_a_new_container_only_for_a_reason_and_gives_it(user, spwn, image):
+    tag = f"spwn-env-lab/moving:{uuid.uuid4().hex}"
+    lab.docker("tag", image, tag)
+    user.closers.append(lambda: lab.docker("rmi", "--force", tag))
+    session = spwn.create(user.repo({"image": tag}))
+    prefixes = dict(session.values)
+
+    def up(*flags):
+        before = user.objects()
+        variables = session.hook_variables("session-created")
+        said = user.spwn_env("up", *flags, cwd=session.worktree, env=variables).output
+        assert prefixes["exec"] in said
+        return said if user.objects() != before else None
+
+    assert up() is None
+    assert "--rebuild" in up("--rebuild")
+
+    lab.docker("tag", lab.derive("ENV FLAVOUR=new"), tag)
+    assert "image changed" in up()
+    assert session.sh("echo $FLAVOUR") == "new"
+
+    with open(session.worktree / ".spwn/env.toml", "a") as config:
+        config.write('env = { FLAVOUR = "edited" }\n')
+    lab.docker("rm", "--force", session.container)
+    assert session.sh("echo $FLAVOUR") == "new", "a revival must use the recorded config"
+    assert "config changed" in up()
+    assert session.sh("echo $FLAVOUR") == "edited"
+
+    lab.docker("rm", "--force", session.container)
+    assert "removed" in up()
+    lab.docker("stop", session.container)
+    assert up() is None
+    assert len(user.objects()) == 1
+
+
+def test_flags_beat_variables_which_beat_the_file(user, image):
+    repo, env = user.repo({"image": image}), {"SPWN_ENV_IMAGE": lab.derive("ENV FLAVOUR=new")}
+    flavour = ["exec", "--", "sh", "-c", "echo $FLAVOUR"]
+    user.spwn_env("up", cwd=repo, env=env)
+    assert user.spwn_env(*flavour, cwd=repo, env=env).stdout == "new\n"
+    user.spwn_env("up", "--image", lab.derive("ENV FLAVOUR=flag"), cwd=repo, env=env)
+    assert user.spwn_env(*flavour, cwd=repo, env=env).stdout == "flag\n"
+
+
+def test_failed_setup_is_tried_again_by_the_prefix(user, spwn, image):
+    setup = {"run": "echo >>tries; test $(wc -l <tries) -gt 1 && touch ~/ready"}
+    session = spwn.create(user.repo({"image": image, "setup": setup}), check=False)
+    assert not session.created.ok
+    assert session.sh("ls ~/ready >/dev/null && wc -l <tries") == "2"
+    session.fire("session-created").check()
+    assert session.sh("wc -l <tries") == "2"
