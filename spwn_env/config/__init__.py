@@ -21,9 +21,18 @@ class Config(Frozen, frozen=True):
 
 
 def load(
-    repo: Repo, *, provider: str | None = None, image: str | None = None, preview: bool = False
+    repo: Repo,
+    *,
+    provider: str | None = None,
+    image: str | None = None,
+    preview: bool = False,
+    uninitialized: bool = False,
 ) -> Config:
-    """A `preview` changes no file, and only warns of a missing one that `up` would need."""
+    """A `preview` changes no file, and only warns of a missing one that `up` would need.
+
+    While `uninitialized`, a missing file is let pass if an initializeCommand may yet make it. The
+    caller runs that, and loads again.
+    """
     chosen, defaults = layers.chosen(repo, provider, image), layers.users_defaults()
     if dockerfile := layers.in_checkouts(repo, ".spwn/env/Dockerfile"):
         chosen.append(RepoLayer(str(dockerfile), {"dockerfile": str(dockerfile)}, repo.worktree))
@@ -34,7 +43,7 @@ def load(
 
     from spwn_env.config import settling
 
-    draft = settling.read(repo, settings, devcontainer, preview)
+    draft = settling.read(repo, settings, devcontainer, preview, uninitialized)
     layer = RepoLayer(devcontainer or "", draft.settings, repo.worktree)
     for each in chosen if devcontainer else ():
         if not isinstance(each, layers.Override):  # a weaker file may have chosen another image

@@ -24,7 +24,8 @@ _HARMLESS = re.compile(
     r"|tty|stdin_open|stop_\w+|read_only|cap_drop|platform|extra_hosts|dns\w*|sysctls|group_add"
     r"|volumes|secrets|configs|networks|deploy|restart"
 )
-_OF_NO_USE = ("profiles", "pull_policy", "logging", "develop", "attach", "scale", "env_file")
+_ALREADY_APPLIED = ("profiles", "env_file", "label_file")
+_OF_NO_USE = ("pull_policy", "logging", "develop", "attach", "scale")
 
 
 def read(
@@ -106,8 +107,11 @@ class _Project:
 
     def detach(self, name: str, service: Service, is_attached: bool) -> None:
         """Take out all that two copies would fight over: names, host ports, networks and tags."""
-        for key in [k for k, v in service.items() if v is None or k[:2] == "x-" or k in _OF_NO_USE]:
-            del service[key]
+        for key, value in list(service.items()):
+            if key in _OF_NO_USE:
+                self.draft.ignore(f"{key} of {name}", "spwn-env decides this for each session")
+            if value is None or key.startswith("x-") or key in (*_ALREADY_APPLIED, *_OF_NO_USE):
+                del service[key]
         for key in ("environment", "labels"):
             service[key] = {
                 each: text
@@ -115,7 +119,8 @@ class _Project:
                 if text is not None and not each.startswith(("spwn-env.", "com.docker."))
             }
         service.get("depends_on", {}).pop(self.main, None)
-        service.get("deploy", {}).pop("replicas", None)
+        if service.get("deploy", {}).pop("replicas", 1) != 1:
+            self.draft.ignore(f"replicas of {name}", "a session has one of each service", warn=True)
         if service.get("restart") in ("always", "unless-stopped"):  # it must not outlive a `stop`
             service["restart"] = "on-failure"
         if build := service.pop("build", None) or self.builders.get(service.get("image")):

@@ -79,7 +79,9 @@ class Reader:
             raise Missing("`docker compose` is not installed.", _INSTALL)
         said = answer.stderr.decode(errors="replace").splitlines()
         cause = _aliased(" ".join(e for e in said if "level=warning" not in e), secrets)
-        raise reading.malformed(self.paths[-1], None, cause[-1000:])
+        error = reading.malformed(self.paths[-1], None, cause[-1000:])
+        is_missing = re.search("no such file|env file .* not found", cause)
+        raise Missing(error.cause, "Add that file.") if is_missing else error
 
     def _scan(self, path: str, base: str) -> None:
         if path in self.texts:

@@ -16,9 +16,10 @@ class Template(str):
 
 
 class Draft:
-    def __init__(self, repo: Repo, *, preview: bool = False) -> None:
+    def __init__(self, repo: Repo, *, preview: bool = False, uninitialized: bool = False) -> None:
         self.repo = repo
         self.preview = preview
+        self.uninitialized = uninitialized
         self.path: str | None = None  # of the devcontainer.json
         self.text = ""  # as written, before any variable is filled in
         self.settings: dict[str, Any] = {}  # what env.toml can say too, by the same keys
@@ -48,9 +49,10 @@ class Draft:
 
     def cannot_read(self, error: UsageError) -> None:
         """A file or a program that `up` needs is not there. `config` can still show the rest."""
-        if not self.preview:
+        if self.preview:
+            self.warnings.append(f"{error.cause} {error.remedy}")
+        elif not (self.uninitialized and any(step.phase == "initialize" for step in self.steps)):
             raise error
-        self.warnings.append(f"{error.cause} {error.remedy}")
 
     def read_host(self, names: Iterable[str]) -> None:
         for name in names:

@@ -13,8 +13,10 @@ from spwn_env.repo import Repo
 from spwn_env.spec import Mount, Spec
 
 
-def read(repo: Repo, settings: Settings, path: str | None, preview: bool) -> Draft:
-    draft = Draft(repo, preview=preview)
+def read(
+    repo: Repo, settings: Settings, path: str | None, preview: bool, uninitialized: bool
+) -> Draft:
+    draft = Draft(repo, preview=preview, uninitialized=uninitialized)
     provider, copies = settings.get("provider", "docker"), settings.get("copy", ())
     if path:
         from spwn_env.config import devcontainer

@@ -45,14 +45,18 @@ def test_a_devcontainer_works_as_it_is(user, spwn):
         "runArgs": ["--name=fixed", "--hostname", "box", "--env-file", "dev.env"],
         "containerEnv": {"URL": "${localEnv:UNSET:https://a.invalid/x}"},
         "remoteEnv": {"PATH": "${containerEnv:PATH}:/opt/b", "TOKEN": "${localEnv:HOST_TOKEN}"},
-        "initializeCommand": ["sh", "-c", 'echo host >>"$HOME/initialized"'],
+        "initializeCommand": [
+            "sh",
+            "-c",
+            'cp env.example dev.env; echo host >>"$HOME/initialized"',
+        ],
         "onCreateCommand": "tool-a && tool-b && echo create >>/tmp/order",
         "updateContentCommand": ["sh", "-c", 'echo "$0" >>/tmp/order', "update; no shell"],
         "postCreateCommand": {"a": meet.format("a", "b"), "b": meet.format("b", "a")},
         "postStartCommand": "echo start ${localEnv:HOST_TOKEN} >>/tmp/order",
         "postAttachCommand": "touch /tmp/attached; sleep 600",
     }
-    contents = {"dev.env": '\ufeffKEY = "k3y-in-file"\r\n', ".gitignore": "deps\n"}
+    contents = {"env.example": '\ufeffKEY = "k3y-in-file"\r\n', ".gitignore": "deps\ndev.env\n"}
     repo = described(user, properties, contents, approve=True)
     session = spwn.create(repo, env={"HOST_TOKEN": "t0ken-42"})
 

@@ -1,0 +1,139 @@
+"""What we make of Compose files. These need the real Compose, and no engine."""
+
+import json
+
+import msgspec
+import pytest
+
+from spwn_env.spec import Limits, Mount
+from tests.support import lab
+from tests.support.checkout import Checkout
+from tests.support.user import write
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    plugins = lab.value("plugins", "LAB_DOCKER_PLUGINS")
+    checkout = Checkout(tmp_path.resolve(), monkeypatch)
+    monkeypatch.delenv("DOCKER_CONFIG", raising=False)
+    (checkout.home / ".docker").mkdir()
+    (checkout.home / ".docker/cli-plugins").symlink_to(plugins)
+    return checkout.env_toml('services.compose = "compose.yaml"')
+
+
+def test_each_way_to_the_host_is_asked_for(checkout, monkeypatch):
+    monkeypatch.setenv("TOKEN", "s3cret-host")
+    monkeypatch.setenv("UNNAMED", "s3cret-unnamed")
+    outside = {
+        "base.yaml": "services: {b: {image: i, pid: host}}",
+        "o.env": "A=s3cret-file\n",
+        "key": "",
+    }
+    write(checkout.home, outside | {"inc/c.yaml": "services: {inc: {image: i}}"})
+    compose = f"""
+include: [{{path: {checkout.home}/inc/c.yaml}}]
+x-shared: &shared {{"env_f\\x69le": ~/o.env}}
+services:
+  a:
+    <<: *shared
+    extends: {{file: {checkout.home}/base.yaml, service: b}}
+    privileged: true
+    network_mode: host
+    devices: [/dev/kvm]
+    command: [login, "$TOKEN", "${{UNSET:-default}}"]
+    secrets: [key]
+    volumes: ["/:/host:ro", ".:/app", "./data:/data", "plain:/p", "theirs:/t", "tricky:/x"]
+  test:
+    build: {{context: {checkout.home}, network: host}}
+volumes:
+  plain:
+  theirs: {{external: true}}
+  tricky: {{driver_opts: {{type: none, o: bind, device: /etc}}}}
+secrets: {{key: {{file: ~/key}}}}
+"""
+    spec = checkout.write({"compose.yaml": compose}).spec
+    expected = [
+        *(
+            "inc/c.yaml",
+            "base.yaml",
+            "o.env",
+            "home/key",
+            "host variable TOKEN",
+            "privileged: true",
+        ),
+        *('pid: "host"', 'network_mode: "host"', "/dev/kvm", "mount / (read-only)"),
+        *("mount . (writable)", "volume theirs", '"device": "/etc"', "home/Dockerfile"),
+        *("the files of", "--network=host"),
+    ]
+    assert [each for each in expected if not any(each in ask for ask in spec.asks)] == []
+    assert len(spec.asks) == len(expected)
+    assert b"s3cret" not in msgspec.json.encode(spec)
+    assert spec.services.model["services"]["a"]["command"] == [
+        "login",
+        "${localEnv:TOKEN}",
+        "default",
+    ]
+
+
+def test_a_value_cannot_be_put_in_after_the_judging(checkout):
+    volume = {"type": "bind", "source": "./$${localEnv:UP}", "target": "/a"}
+    compose = json.dumps({"services": {"a": {"image": "i", "volumes": [volume]}}})
+    assert "devcontainer variable" in checkout.write({"compose.yaml": compose}).error
+
+
+def test_an_env_file_is_followed_however_it_was_saved(checkout):
+    checkout.write({"compose.yaml": 'services: {a: {image: "i:${TAG}"}}'})
+    for tag, saved in (("1", "TAG=1\n"), ("2", '\ufeffTAG = "2"\r\n')):
+        assert (
+            checkout.write({".env": saved}).spec.services.model["services"]["a"]["image"]
+            == f"i:{tag}"
+        )
+
+
+def test_the_main_service_becomes_the_sessions_container(checkout):
+    app = {
+        "image": "app",
+        "user": "dev:dev",
+        "ports": ["80:3000"],
+        "mem_limit": "1g",
+        "cap_add": ["SYS_PTRACE"],
+        "extra_hosts": ["a:10.0.0.1"],
+        "volumes": ["..:/code", "deps:/code/node_modules"],
+        "depends_on": ["db"],
+        "working_dir": "/code",
+    }
+    services = {"app": app, "db": {"image": "db", "depends_on": ["cache"]}}
+    services |= {"cache": {"image": "cache"}, "unwanted": {"image": "x", "privileged": True}}
+    checkout.env_toml("").write(
+        {".devcontainer/c.yaml": json.dumps({"services": services, "volumes": {"deps": {}}})}
+    )
+    checkout.devcontainer(
+        dockerComposeFile="c.yaml", service="app", runServices=[], forwardPorts=["db:1"]
+    )
+    loaded = checkout.load()
+    spec = loaded.spec
+    assert (spec.image, spec.user, spec.ports, spec.limits) == (
+        "app",
+        "dev",
+        (3000,),
+        Limits(1 << 30),
+    )
+    assert (list(spec.services.model["services"]), spec.services.ports) == (
+        ["db", "cache"],
+        ("db:1",),
+    )
+    assert spec.run_args == ("--cap-add=SYS_PTRACE", "--add-host=a:10.0.0.1")
+    assert spec.workspace_folder == "/code"
+    assert spec.mounts == (
+        Mount("deps", f"{checkout.worktree}/node_modules", False, "volume", True),
+    )
+    assert spec.asks == ("start the container with --cap-add=SYS_PTRACE",)
+    assert [line.split(":")[0] for line in loaded.ignored] == ["working_dir of app"]
+
+
+def test_a_bad_or_missing_file_is_named(checkout):
+    assert "compose.yaml is missing" in checkout.error
+    assert "compose.yaml is missing" in checkout.load(preview=True).warnings[0]
+    assert "compose.yaml, line 2" in checkout.write({"compose.yaml": "services:\n\ta: 1"}).error
+    assert "imgae" in checkout.write({"compose.yaml": "services: {a: {imgae: i}}"}).error
+    assert "deeper than 64" in checkout.write({"compose.yaml": "[" * 5000}).error

@@ -1,0 +1,50 @@
+import pytest
+
+from spwn_env.providers.docker import build_inputs
+from spwn_env.spec import Build
+from tests.support.user import write
+
+FILES = ("a.txt", "b.lock", "src/c.py", "src/deep/d.log", "src/deep/keep.log", ".git/HEAD")
+ALL = set(FILES[:-1])
+
+
+@pytest.mark.parametrize(
+    ("instructions", "ignore", "read"),
+    [
+        ("RUN make\nCOPY --from=other /a.txt /", "", set()),
+        ("copy --chown=1 a.txt \\\n# note\n  *.lock /to/", "", {"a.txt", "b.lock"}),
+        ('ADD ["/src/deep", "/to dir"]', "", {"src/deep/d.log", "src/deep/keep.log"}),
+        ("COPY link /", "", {"a.txt"}),
+        ("RUN --mount=type=bind,source=b.lock,target=/b make", "", {"b.lock"}),
+        ("RUN --mount=type=cache,target=/c make", "", set()),
+        ("RUN --mount=target=/all make", "", ALL),
+        ("COPY $WHICH /", "", ALL),
+        ("COPY . /", "*.log\n# a.txt\n", ALL),
+        ("COPY . /", "**/*.log\n!**/keep.log\n/[ab].*", {"src/c.py", "src/deep/keep.log"}),
+        ("COPY . /", "*\r\n!src/deep/\r\n", {"src/deep/d.log", "src/deep/keep.log"}),
+    ],
+)
+def test_only_a_file_that_the_build_reads_changes_its_name(tmp_path, instructions, ignore, read):
+    context = tmp_path / "context"
+    write(tmp_path, {"Dockerfile": f"FROM base\n{instructions}\n"})
+    write(context, {".dockerignore": ignore, **dict.fromkeys(FILES, "old")})
+    (context / "link").symlink_to("a.txt")
+    dockerfile = build_inputs.Dockerfile(Build(str(tmp_path / "Dockerfile"), str(context)))
+
+    def name():
+        sources = dockerfile.sources()
+        return build_inputs.digest(str(context), sources, dockerfile.ignore, tmp_path / "memo")
+
+    noticed = set()
+    for path in FILES:
+        before = name()
+        write(context, {path: "changed"})
+        noticed |= {path} if name() != before else set()
+    assert noticed == read
+
+
+def test_the_bases_have_their_arguments_filled_in(tmp_path):
+    text = 'ARG V="1"\nARG B\nFROM --platform=x a:${V} AS one\nFROM $B\nFROM $UNKNOWN\n'
+    write(tmp_path, {"Dockerfile": text})
+    dockerfile = build_inputs.Dockerfile(Build(str(tmp_path / "Dockerfile"), str(tmp_path)))
+    assert dockerfile.bases({"B": "b"}) == ["a:1", "b"]
