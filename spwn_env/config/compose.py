@@ -118,7 +118,7 @@ class _Project:
                 for each, text in service.get(key, {}).items()
                 if text is not None and not each.startswith(("spwn-env.", "com.docker."))
             }
-        service.get("depends_on", {}).pop(self.main, None)
+        service.get("depends_on", {}).pop(self.main, None)  # which starts before all others
         if service.get("deploy", {}).pop("replicas", 1) != 1:
             self.draft.ignore(f"replicas of {name}", "a session has one of each service", warn=True)
         if service.get("restart") in ("always", "unless-stopped"):  # it must not outlive a `stop`

@@ -132,6 +132,8 @@ def _parse(path: Path, text: str) -> dict[str, Any]:
         found = re.match(r"line (\d+)", where)
         line = int(found[1]) if found else reading.line_at(text, len(text.rstrip()))
         remedy = 'Correct the TOML. Text goes in straight quotes, as in image = "node:22".'
+        if pasted := re.search("[\u00a0\u200b\u202f]", text.split("\n")[line - 1]):
+            remedy = f"That line has an invisible character, U+{ord(pasted[0]):04X}. Type it again."
         raise reading.malformed(path, line, f"{cause}.", remedy) from None
     reading.check_depth(path, document)
     return document

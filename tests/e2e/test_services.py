@@ -2,6 +2,11 @@ import json
 
 import pytest
 
+from spwn_env.providers.docker.endpoint import Endpoint
+from spwn_env.providers.docker.engine import Engine
+from spwn_env.providers.docker.network import ensure
+from spwn_env.spec import Spec
+from spwn_env.state import Record, Request, Session
 from tests.support import lab, network
 from tests.support.user import write
 
@@ -152,3 +157,14 @@ def test_a_service_that_fails_stops_up_and_is_tried_again(user):
     write(repo, {".spwn/env.toml": f'image = "{lab.image("busybox")}"'})
     user.spwn_env("up", cwd=repo)
     assert (len(user.objects()), user.objects("network")) == (1, [])
+
+
+def test_networks_do_not_run_out_where_dockers_own_pools_do(user):
+    engine = Engine(Endpoint(lab.endpoint(), str(user.home / ".docker")))
+    for number in range(35):
+        session = Session(user.state / "sessions" / f"s{number}")
+        session.record = Record(id=session.id, request=Request(""), created=0, spec=Spec())
+        ensure(engine, session)
+    networks = user.objects("network")
+    lab.docker("network", "rm", *networks)
+    assert len(networks) == 35

@@ -145,6 +145,7 @@ def test_a_file_means_the_same_however_it_was_saved(checkout, saved):
         ("[setup]\nports = [1]", "`ports`. It goes above the first [table]."),
         ('memory = "4g"', "The nearest key is `limits.memory`."),
         ("\n\nimage = node", "line 3: Invalid value"),
+        ('image\u00a0= "a"', "an invisible character, U+00A0"),
         ("ports = [70000]", "line 1: `ports` must be a whole number from 1 to 65535, not 70000"),
         ("limits.memory = 4", 'must be a size of at least "6m"'),
         ("limits.cpus = nan", "must be a number above 0"),

@@ -16,6 +16,8 @@ from spwn_env.spec import Spec
 from spwn_env.state import Session
 
 _SERVICE_LABEL = "com.docker.compose.service"
+_NETWORK_LABEL = "spwn-env.network"
+_JOB_LABEL = "spwn-env.job"  # of a service that others wait to finish
 _PATIENCE = 600  # seconds; a health check fails by its own count of retries long before
 # Docker refuses these for a container that uses another's network.
 _OF_A_NETWORK = ("hostname", "domainname", "dns", "dns_search", "dns_opt", "extra_hosts", "expose")
@@ -92,45 +94,63 @@ def _project(engine: Engine, session: Session, own_id: str) -> dict[str, Any]:
     spec = session.spec
     assert spec.services
     project: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(spec.services.model))
-    declared, project["volumes"] = project["volumes"], {}
+    project["volumes"] = {}
     project["networks"] = {"default": {"name": session.name, "external": True}}
     # A changed label makes Compose replace a container, as it must when its network is new.
-    labels = {**session.labels, "spwn-env.network": network.ensure(engine, session)["Id"]}
+    labels = {**session.labels, _NETWORK_LABEL: network.ensure(engine, session)["Id"]}
     for name, service in project["services"].items():
-        planned = session.record.made_from.get(_what(name), "")
+        planned = session.record.made_from.get(_what(name))
         image = (planned and engine.inspect("images", planned)) or _fetch(
             engine, session, spec, name
         )
         service.setdefault("image", image["Id"])
         service["pull_policy"] = "never"
         service["labels"] |= labels
+        for other, wait in service.get("depends_on", {}).items():
+            if wait["condition"] == "service_completed_successfully":
+                project["services"][other]["labels"][_JOB_LABEL] = "true"
         if spec.allow is not None:
-            if service.get("network_mode", "none").partition(":")[0] not in ("none", "service"):
-                raise UsageError(
-                    f"Service {name} has a network_mode that gets round `[network] allow`.",
-                    "Take one of them out.",
-                )
-            service["environment"] |= proxy.variables(session)
-            service |= {} if "network_mode" in service else {"dns": [network.NO_DNS]}
+            _confine(session, name, service)
         if name in spec.services.attached:
             service["network_mode"] = f"container:{own_id}"
             for key in _OF_A_NETWORK:
                 service.pop(key, None)
-        mounts = service.setdefault("volumes", [])
-        # An image's own volumes would be anonymous: unlabelled, and lost with the container.
-        covered = [*(each["target"] for each in mounts), *service.get("tmpfs", [])]
-        taken = {os.path.normpath(each.partition(":")[0]) for each in covered}
-        inherited = {*map(os.path.normpath, image["Config"].get("Volumes") or ())} - taken
-        mounts += [{"type": "volume", "target": target} for target in sorted(inherited)]
-        for mount in mounts:
-            if mount["type"] == "volume":
-                key = mount.get("source") or f"{name}:{mount['target']}"
-                given = declared.get(key, {})
-                mount["source"] = given.get("name") or volumes.ensure(engine, session, key, given)
-                project["volumes"][mount["source"]] = {"external": True}
-            elif mount["type"] == "bind" and not os.path.lexists(mount["source"]):
-                Path(mount["source"]).mkdir(parents=True)  # or the engine would, as root
+        for volume in _prepare_mounts(engine, session, name, service, image):
+            project["volumes"][volume] = {"external": True}
     return project
+
+
+def _confine(session: Session, name: str, service: dict[str, Any]) -> None:
+    """A service with a way out would be the session's way out too."""
+    if service.get("network_mode", "none").partition(":")[0] not in ("none", "service"):
+        raise UsageError(
+            f"Service {name} has a network_mode that gets round `[network] allow`.",
+            "Take one of them out.",
+        )
+    service["environment"] |= proxy.variables(session)
+    if "network_mode" not in service:
+        service["dns"] = [network.NO_DNS]
+
+
+def _prepare_mounts(
+    engine: Engine, session: Session, name: str, service: dict[str, Any], image: Any
+) -> list[str]:
+    """Make what the service mounts. Returns the names of its volumes."""
+    assert session.spec.services
+    mounts = service.setdefault("volumes", [])
+    # An image's own volumes would be anonymous: unlabelled, and lost with the container.
+    covered = [*(each["target"] for each in mounts), *service.get("tmpfs", [])]
+    taken = {os.path.normpath(each.partition(":")[0]) for each in covered}
+    inherited = {*map(os.path.normpath, image["Config"].get("Volumes") or ())} - taken
+    mounts += [{"type": "volume", "target": target} for target in sorted(inherited)]
+    for mount in mounts:
+        if mount["type"] == "volume":
+            key = mount.get("source") or f"{name}:{mount['target']}"
+            declared = session.spec.services.model["volumes"].get(key, {})
+            mount["source"] = declared.get("name") or volumes.ensure(engine, session, key, declared)
+        elif mount["type"] == "bind" and not os.path.lexists(mount["source"]):
+            Path(mount["source"]).mkdir(parents=True)  # or the engine would, as root
+    return [mount["source"] for mount in mounts if mount["type"] == "volume"]
 
 
 def _compose_up(engine: Engine, session: Session, project: dict[str, Any]) -> process.Outcome:
@@ -147,7 +167,7 @@ def _compose_up(engine: Engine, session: Session, project: dict[str, Any]) -> pr
 
 
 def _containers(engine: Engine, session: Session) -> dict[str, Any]:
-    listed = engine.labelled("containers", f"spwn-env.name={session.name}", "spwn-env.network")
+    listed = engine.labelled("containers", f"spwn-env.name={session.name}", _NETWORK_LABEL)
     found = filter(None, (engine.inspect("containers", each["Id"]) for each in listed))
     return {each["Config"]["Labels"][_SERVICE_LABEL]: each for each in found}
 
@@ -158,7 +178,7 @@ def _fault(found: Any) -> str | None:
     if state["Status"] == "running":
         return {"starting": "starting", "unhealthy": "unhealthy"}.get(health or "")
     # A server that was stopped may exit with 0 too.
-    is_job = not (health or config.get("ExposedPorts"))
+    is_job = _JOB_LABEL in config["Labels"] or not (health or config.get("ExposedPorts"))
     if state["Status"] == "exited" and state["ExitCode"] == 0 and is_job:
         return None
     return "paused" if state["Status"] == "paused" else "stopped"
