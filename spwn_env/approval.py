@@ -13,6 +13,8 @@ from spwn_env.repo import Repo
 from spwn_env.spec import Spec
 
 VERSION = 1
+# The starts of the asks that `approve` cannot learn from the config files.
+OF_IMAGE, _OF_LINK = "let the image ", "follow the new link "
 
 _SCRIPTS = (
     ".sh",
@@ -36,7 +38,7 @@ class Consent(msgspec.Struct):
     version: int
     repo: str
     approved: list[str] = []
-    # By worktree, what stopped its last `up`: `approve` cannot learn an image's asks by itself.
+    # By worktree, the asks of an image or of a new link that stopped its last start.
     waiting: dict[str, list[str]] = {}
 
 
@@ -47,7 +49,7 @@ def require(repo: Repo, spec: Spec, ask: Callable[[str], bool] | None) -> None:
     if ask and ask(f"{describe(repo, new)}\nAllow this?"):
         grant(repo, new)
         return
-    _update(repo, waiting=new)
+    _update(repo, waiting=[line for line in new if line.startswith((OF_IMAGE, _OF_LINK))])
     raise SpwnEnvError(
         describe(repo, new),
         f"None of it was done. To allow it, run `spwn-env approve` in {repo.worktree}.",
@@ -125,7 +127,7 @@ def _swapped_for_links(spec: Spec) -> Iterator[str]:
         sources += [each["file"] for each in model.get(kind, {}).values() if "file" in each]
     for source in sources:
         if (real := mount_source(source)) != source:
-            yield f"mount {real}, to which {source} has become a link"
+            yield f"{_OF_LINK}{source}, and mount {real}"
 
 
 def _path(repo: Repo) -> Path:

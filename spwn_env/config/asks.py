@@ -34,8 +34,9 @@ def of_settings(repo: Repo, settings: Settings, spec: Spec) -> Iterator[str]:
     if spec.ssh and spec.ssh.config and settings.from_repo("ssh.config"):
         yield f"use the SSH config {shown(repo, spec.ssh.config)}, which can run commands here"
     unconfined = spec.provider == "ssh" or (spec.provider == "local" and not spec.sandbox)
-    if unconfined and settings.get("setup.run") and settings.from_repo("setup.run"):
-        yield f"run outside a container: {settings.get('setup.run')}"
+    for key in ("setup.run", "shell", "agent_bin") if unconfined else ():
+        if settings.get(key) and settings.from_repo(key):
+            yield f"run outside a container: {settings.get(key)}"
     if spec.pass_env and settings.from_repo("pass_env"):
         yield from map(variable, spec.pass_env)
     if spec.mounts and settings.from_repo("mounts"):

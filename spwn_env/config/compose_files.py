@@ -7,6 +7,7 @@ env files, are taken out of its answer again.
 import json
 import os
 import re
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -60,7 +61,7 @@ class Reader:
         secrets = {v: name for name, v in withheld.items() if len(v) >= _SHORTEST_SECRET}
         model = _withhold(self._ask_compose(host, secrets), secrets)
         if not self.draft.preview:  # starting Compose takes longer than all the rest of an `up`
-            files.private_dir(cached.parent)
+            _forget_old(files.private_dir(cached.parent))
             files.write_atomically(cached, json.dumps({key: model}))
         return model
 
@@ -163,6 +164,14 @@ class Reader:
         said = " ".join(filter(None, found.values()))
         self.names.update(filter(None, re.findall(_REFERENCE, said)))
         return {name: env_files.alias(index, name) for name in found}
+
+
+def _forget_old(cache: Path) -> None:
+    """There is an entry for each worktree, and worktrees come and go."""
+    for path in cache.iterdir():
+        with suppress(FileNotFoundError):
+            if path.stat().st_mtime < time.time() - 7 * 86400:
+                path.unlink()
 
 
 def _entries(path: str, text: str) -> Iterator[tuple[object, yaml.Node]]:

@@ -37,12 +37,7 @@ def read(
         draft.settings["image"] = left.pop("image")
     run_args.set_user(draft, left.pop("user", ""))
     for variable, text in left.pop("environment").items():
-        if variable.isidentifier() and variable.isascii():
-            draft.set_env(variable, text)
-        else:
-            draft.ignore(
-                f"variable {variable} of {name}", "a shell cannot hold this name", warn=True
-            )
+        draft.set_env(variable, text)
     _mounts(draft, left, model)
     _options(draft, left)
     _command(draft, left)

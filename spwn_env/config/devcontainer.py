@@ -97,7 +97,7 @@ def _image(draft: Draft, document: Document, here: str) -> None:
         each.take(key, path) for each in (build, document) for key in ("dockerfile", "dockerFile")
     ]
     if not (dockerfile := next(filter(None, found), None)):
-        if image := document.take("image", lambda name: values.name(draft.now(values.word(name)))):
+        if image := document.take("image", partial(_name, draft)):
             draft.settings["image"] = image
         else:
             draft.warnings.append(f"{document.origin} names no image, Dockerfile or Compose file.")
@@ -108,13 +108,19 @@ def _image(draft: Draft, document: Document, here: str) -> None:
         dockerfile,
         context or os.path.dirname(dockerfile),
         args,
-        build.take("target", lambda name: values.name(draft.now(values.word(name)))),
+        build.take("target", partial(_name, draft)) or None,
         tuple(map(draft.now, build.take("options", many(values.text)) or ())),
-        build.take("cacheFrom", many(lambda name: values.name(draft.now(values.word(name))))) or (),
+        tuple(filter(None, build.take("cacheFrom", many(partial(_name, draft))) or ())),
     )
     draft.read_host(name for text in args.values() for name in variables.host_names(text))
     for key in build.content.keys() - build.used:
         draft.ignore(f"build.{key}", "it has no meaning here", warn=True)
+
+
+def _name(draft: Draft, value: object) -> str:
+    """Empty when it is a host variable that is not set."""
+    written = draft.now(values.text(value)).strip()
+    return written and values.name(written)
 
 
 def _text_table(value: object) -> dict[str, str]:

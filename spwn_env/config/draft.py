@@ -66,6 +66,9 @@ class Draft:
         return variables.expand_host(text, os.environ)
 
     def set_env(self, name: str, text: str) -> None:
+        if not (name.isidentifier() and name.isascii()):
+            self.ignore(f"the variable {name}", "a shell cannot hold this name", warn=True)
+            return
         earlier = {k[4:]: value for k, value in self.settings.items() if k.startswith("env.")}
         text = variables.expand_known(text, earlier)
         self.read_host(variables.host_names(text))
@@ -82,7 +85,7 @@ class Draft:
         self.mounts[mount.target] = mount
 
     def add_port(self, host: str, port: int) -> None:
-        if host in ("", "localhost", "127.0.0.1"):
+        if host in ("", "localhost", "127.0.0.1") or host.isdigit():
             self.ports.append(port)
         else:
             self.service_ports.append(f"{host}:{port}")

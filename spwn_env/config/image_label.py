@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from spwn_env import variables
+from spwn_env.approval import OF_IMAGE
 from spwn_env.config import jsonc, properties, values
 from spwn_env.config.draft import Draft
 from spwn_env.config.properties import Document
@@ -42,6 +43,7 @@ def merge(spec: Spec, repo: Repo, label: str) -> Spec:
     # An image that was built from this very config repeats its commands.
     own = [(step.phase, step.commands) for step in spec.steps]
     steps = (step for step in draft.steps if (step.phase, step.commands) not in own)
+    asks = (line for line in (*draft.asks, *mount_asks) if line not in spec.asks)
     return replace(
         spec,
         user=spec.user or remote_user or draft.settings.get("user"),
@@ -52,5 +54,5 @@ def merge(spec: Spec, repo: Repo, label: str) -> Spec:
         steps=(*steps, *spec.steps),
         run_args=tuple(dict.fromkeys([*draft.run_args, *spec.run_args])),
         entrypoints=(*draft.entrypoints, *spec.entrypoints),
-        asks=tuple(dict.fromkeys([*spec.asks, *draft.asks, *mount_asks])),
+        asks=tuple(dict.fromkeys([*spec.asks, *(OF_IMAGE + line for line in asks)])),
     )

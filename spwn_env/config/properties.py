@@ -87,9 +87,7 @@ def read_env(draft: Draft, document: Document) -> None:
     for key in ("containerEnv", "remoteEnv"):
         with document.blaming(key):
             for name, value in (document.take(key, values.table) or {}).items():
-                if not name.isidentifier() or not name.isascii():
-                    draft.ignore(f"{key} {name}", "a shell cannot hold this name", warn=True)
-                elif value is None:
+                if value is None:
                     draft.settings.pop(f"env.{name}", None)
                 else:
                     draft.set_env(name, values.text(value))
@@ -143,4 +141,7 @@ def _with_late_values(draft: Draft, command: Command) -> Command:
 
 def _forward(draft: Draft, value: object) -> None:
     host, _, port = draft.now(values.word(value)).rpartition(":")
-    draft.add_port(host and values.host_name(host), values.port(port))
+    if "-" in port and not host:
+        run_args.publish(draft, port)
+    else:
+        draft.add_port(host and values.host_name(host), values.port(port))

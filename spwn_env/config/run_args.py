@@ -28,6 +28,7 @@ _OURS = (
     *("name", "rm", "init", "interactive", "tty", "detach", "attach", "restart", "workdir", "pull"),
     *("label", "label-file", "cidfile", "entrypoint", "publish-all", "sig-proxy", "detach-keys"),
 )
+_SWITCHES = ("rm", "init", "interactive", "tty", "detach", "privileged", "read-only")
 # Any other flag waits for approval, so a flag that Docker adds later does too.
 _HARMLESS = (
     *("cap-drop", "shm-size", "ulimit", "hostname", "domainname", "platform", "add-host", "expose"),
@@ -39,14 +40,14 @@ NO_NEW_PRIVILEGES = re.compile("no-new-privileges([:=]true)?")
 
 
 def read(draft: Draft, words: Sequence[str]) -> None:
-    for flag, value in _flags(words):
+    for flag, value in _flags(draft, words):
         if flag in _OURS:
             draft.ignore(f"runArgs --{flag}", "spwn-env decides this for each session")
         elif value is None:
             add(draft, flag)
         elif flag == "env":
             name, equals, text = value.partition("=")
-            draft.set_env(values.variable(name), text if equals else f"${{localEnv:{name}}}")
+            draft.set_env(name.strip(), text if equals else f"${{localEnv:{name}}}")
         elif flag == "env-file":
             _env_file(draft, layers.absolute(draft.now(value), draft.repo.worktree))
         elif flag in ("mount", "volume", "tmpfs"):
@@ -74,7 +75,7 @@ def add(draft: Draft, flag: str, value: str | None = None) -> None:
 
 def limit(draft: Draft, flag: str, value: object) -> None:
     key, read_value = _LIMITS[flag]
-    if str(value) not in ("0", "-1"):  # Docker's words for no limit
+    if str(value) not in ("", "0", "-1"):  # Docker's words for no limit
         draft.settings[key] = read_value(value)
 
 
@@ -119,6 +120,9 @@ def to_mount(draft: Draft, fields: dict[str, str]) -> Mount | None:
     source, target = take("source", "src"), take("target", "destination", "dst")
     read_only = take("readonly", "ro").lower() not in ("", "false", "0")
     kind = take("type").lower() or "volume"
+    if target.startswith(("${", "~")):
+        draft.ignore(f"the mount at {target}", "its target must be written out", warn=True)
+        return None
     if not target.startswith("/"):
         raise values.expected("a mount with an absolute target", target)
     target = "/" + os.path.normpath(target).lstrip("/")
@@ -128,7 +132,7 @@ def to_mount(draft: Draft, fields: dict[str, str]) -> Mount | None:
     if kind == "tmpfs":
         return Mount("", target, read_only, "tmpfs")
     if kind == "volume":
-        if not re.fullmatch(r"[\w.-]*", source):
+        if "/" in source:
             raise values.expected("a volume's name (a folder needs type=bind)", source)
         # A name made from a variable, such as ${devcontainerId}, is meant for one workspace.
         is_shared = bool(source) and source in draft.text
@@ -166,11 +170,13 @@ def _env_file(draft: Draft, path: str) -> None:
         draft.set_env(name, f"${{localEnv:{source}}}")
 
 
-def _flags(words: Sequence[str]) -> Iterator[tuple[str, str | None]]:
+def _flags(draft: Draft, words: Sequence[str]) -> Iterator[tuple[str, str | None]]:
     """Each flag by its long name. With no image among them, a bare word can only be a value."""
     left = [word for word in reversed(words) if word.strip()]
     while left:
         word = left.pop().lstrip()
+        if word.startswith("${") and not (word := draft.now(word).strip()):
+            continue
         if long := re.fullmatch(r"(?s)--([a-z][a-z0-9-]*)(?:[= ](.*))?", word):
             flag, value = _SYNONYMS.get(long[1], long[1]), long[2]
         elif re.fullmatch("-[itd]+", word):
@@ -179,6 +185,6 @@ def _flags(words: Sequence[str]) -> Iterator[tuple[str, str | None]]:
             flag, value = _SHORT[short[1]], short[2]
         else:
             raise Invalid(f"has {word[:80]!r} where a flag of `docker run` should be")
-        if value is None and left and not re.match(r"\s*-\D", left[-1]):
+        if value is None and flag not in _SWITCHES and left and not re.match(r"\s*-\D", left[-1]):
             value = left.pop()
         yield flag, value

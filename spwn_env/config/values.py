@@ -130,6 +130,8 @@ def distinct(read: Callable[[object], T]) -> Callable[[object], tuple[T, ...]]:
 
 
 def table(value: object) -> dict[str, object]:
+    if value == []:
+        return {}
     if not isinstance(value, dict):
         raise Invalid("must be a table of names and values")
     return {key.strip(): each for key, each in value.items()}

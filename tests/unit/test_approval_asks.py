@@ -138,6 +138,12 @@ def test_an_images_asks_wait_for_approve(checkout):
     assert approval.pending(checkout.repo, spec) == approval.waiting(checkout.repo) == []
 
 
+def test_an_ask_that_was_withdrawn_does_not_wait_for_approve(checkout):
+    with pytest.raises(SpwnEnvError):
+        approval.require(checkout.repo, checkout.env_toml('pass_env = ["A"]').spec, None)
+    assert approval.waiting(checkout.repo) == []
+
+
 def test_files_that_change_under_a_recorded_spec_are_asked_about(checkout):
     checkout.write({"init.sh": "true", "data/file": ""}).env_toml('mounts = ["data:/data"]')
     recorded = checkout.devcontainer(initializeCommand="sh ${localWorkspaceFolder}/init.sh;").spec
@@ -149,7 +155,7 @@ def test_files_that_change_under_a_recorded_spec_are_asked_about(checkout):
     (checkout.worktree / "data").symlink_to(checkout.home)
     script, link = approval.pending(checkout.repo, recorded)
     assert script.startswith("run the script init.sh")
-    assert link.startswith(f"mount {checkout.home}")
+    assert link.endswith(f"mount {checkout.home}")
 
 
 def test_nothing_hides_behind_a_control_character(checkout):

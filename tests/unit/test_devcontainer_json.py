@@ -60,7 +60,7 @@ def test_a_file_means_the_same_however_it_was_saved(checkout, saved):
         ("[]", "one JSON object"),
         ('{\n"forwardPorts": ["web"]}', "line 2: `forwardPorts` must be a whole number"),
         ('{"postCreateCommand": 1}', "a string, an array of strings, or an object"),
-        ('{"containerEnv": []}', "must be a table"),
+        ('{"containerEnv": ["A=1"]}', "must be a table"),
         ('{"mounts": ["source=a"]}', "an absolute target"),
         ('{"runArgs": ["--rm=true", "ubuntu"]}', "'ubuntu' where a flag"),
         ('{"dockerComposeFile": "c.yaml"}', "`service` must name"),
@@ -259,4 +259,16 @@ def test_the_images_label_goes_under_the_file(checkout):
         "postCreateCommand",
     ]
     assert (merged.entrypoints, merged.mounts[0].private) == (("/init.sh",), True)
-    assert merged.asks == ("start the container with --privileged",)
+    assert merged.asks == ("let the image start the container with --privileged",)
+
+
+def test_loose_forms_from_real_files_are_read(checkout):
+    loaded = checkout.devcontainer(
+        features=[],
+        forwardPorts=["80:8080", "localhost:81", "90-91"],
+        runArgs=["--init", "${localEnv:UNSET:--shm-size=1g}", "${localEnv:UNSET}", "-e", "a.b=1"],
+        mounts=["source=/a,target=${containerEnv:HOME}/a,type=bind"],
+    ).load()
+    spec = loaded.spec
+    assert (spec.ports, spec.run_args) == ((8080, 81, 90, 91), ("--shm-size=1g",))
+    assert (spec.env, spec.mounts, len(loaded.warnings)) == ({}, (), 2)

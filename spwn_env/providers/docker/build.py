@@ -9,7 +9,7 @@ from spwn_env.errors import SpwnEnvError
 from spwn_env.providers.docker import build_inputs
 from spwn_env.providers.docker.build_progress import progress
 from spwn_env.providers.docker.container import CACHE_LABEL
-from spwn_env.providers.docker.engine import Engine
+from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.spec import Build, Spec
 from spwn_env.state import Session
 
@@ -47,7 +47,7 @@ def built(engine: Engine, session: Session, spec: Spec, build: Build, what: str)
     dockerfile = build_inputs.Dockerfile(build)
     host = host_values.known(session, spec) if spec.host_names else {}
     args = {name: variables.expand_host(text, host) for name, text in build.args.items()}
-    bases = [engine.inspect("images", name) for name in dockerfile.bases(args)]
+    bases = [_if_local(engine, name) for name in dockerfile.bases(args)]
     copies_more = any(base and base["Config"].get("OnBuild") for base in bases)
     sources = build_inputs.EVERYTHING if copies_more else dockerfile.sources()
     memo = session.folder / f"inputs-{files.digest(what)[:8]}.json"
@@ -127,6 +127,13 @@ def failure(what: str, outcome: process.Outcome) -> SpwnEnvError:
         f"The build of {what} failed. Its output ends:\n{outcome.tail}",
         "Fix that, then try again. `spwn-env logs` has all of its output.",
     )
+
+
+def _if_local(engine: Engine, image: str) -> Any:
+    try:
+        return engine.inspect("images", image)
+    except EngineError:  # a stage's name need not be a valid image's
+        return None
 
 
 def _run(

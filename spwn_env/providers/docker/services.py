@@ -155,15 +155,19 @@ def _prepare_mounts(
 
 def _compose_up(engine: Engine, session: Session, project: dict[str, Any]) -> process.Outcome:
     known = host_values.known(session, session.spec)
-    values = {name: known.get(name, "") for name in session.spec.host_names}
     text = msgspec.json.encode(project).decode().replace("$", "$$")
-    for name in values:  # Compose fills these in, so the file holds no secret
+    names = [name for name in session.spec.host_names if name in text]
+    for name in names:  # Compose fills these in, so the file holds no secret
         text = text.replace(f"$${{localEnv:{name}}}", f"${{{name}}}")
     path = session.folder / "compose.json"
     files.write_atomically(path, text)
     words = ["compose", f"--project-name={session.name}", f"--file={path}", "--ansi=never"]
     words += [f"--env-file={os.devnull}", "up", "--detach", "--no-build"]
-    return engine.stream(words, session.log, env={k: v for k, v in values.items() if k in text})
+    # After a reboot, a pane lacks the host's values, and the old containers still have them.
+    if lacking := [name for name in names if name not in known and f"${{{name}}}" in text]:
+        output.warn(f"{', '.join(lacking)} is not set here; a service that is made now lacks it.")
+        words.append("--no-recreate")
+    return engine.stream(words, session.log, env={name: known.get(name, "") for name in names})
 
 
 def _containers(engine: Engine, session: Session) -> dict[str, Any]:

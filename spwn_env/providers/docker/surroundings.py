@@ -1,5 +1,7 @@
 """What is around a session's container: its network, proxy, ports, volumes and services."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from spwn_env import output
@@ -29,6 +31,10 @@ def plan(engine: Engine, session: Session, spec: Spec) -> dict[str, str]:
             f"A service mounts {needed[0]}, but Docker is on another machine.",
             "Put those files in the service's image, with `build:` and COPY.",
         )
+    for mount in spec.mounts if spec.services and spec.services.main else ():
+        if mount.kind == "bind" and Path(mount.source).is_relative_to(session.repo.worktree):
+            with suppress(FileExistsError):
+                Path(mount.source).mkdir(parents=True)  # as Compose would
     return services.plan(engine, session, spec)
 
 
@@ -90,12 +96,12 @@ def mend(engine: Engine, session: Session) -> None:
 
 
 def remove(engine: Engine, session: Session, keep_data: bool) -> None:
-    """With `keep_data` the services run on, and the next `attach` sees which are still wanted."""
+    """With `keep_data` the services run on, and the next `attach` sees which are still wanted.
+    Without it, the volumes go with all else that has the session's label."""
     container.remove(engine, session, proxy.name_of(session))
     if not keep_data:
         services.remove(engine, session, spare={})
         network.remove(engine, session)
-        volumes.remove_all(engine, session)
 
 
 def logs(engine: Engine, session: Session) -> str:

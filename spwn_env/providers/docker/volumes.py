@@ -48,8 +48,3 @@ def ensure(
     }
     engine.api("POST", "/volumes/create", wanted | {k: v for k, v in given.items() if v})
     return name
-
-
-def remove_all(engine: Engine, session: Session) -> None:
-    for volume in engine.labelled("volumes", f"spwn-env.name={session.name}"):
-        engine.api("DELETE", f"/volumes/{volume['Name']}")
