@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 from msgspec import structs
 
-from spwn_env import files, host_values, launcher, output, steps
+from spwn_env import config, files, host_values, launcher, output, steps
 from spwn_env.errors import Lost, SpwnEnvError, Unreachable, UsageError
 from spwn_env.providers import Provider, kind_of, provider_for
 from spwn_env.repo import Repo, find_repo
@@ -87,8 +87,6 @@ def _open(session: Session, request: Request) -> None:
 
 
 def _up(session: Session, request: Request, rebuild: bool, ask: Ask | None) -> None:
-    from spwn_env import config
-
     record = session.record
     if record.spec is None:
         record.place = {}
@@ -97,9 +95,13 @@ def _up(session: Session, request: Request, rebuild: bool, ask: Ask | None) -> N
             session.save()
     repo = find_repo(request.folder, request.project)
     _refuse_another_worktree(session, repo)
-    loaded = config.load(repo, provider=request.provider, image=request.image)
-    host_values.remember(session, loaded.spec)
-    _approve(repo, loaded.spec, ask)
+    starts_anew = rebuild or record.stage != "created"
+    if starts_anew:
+        session.log.unlink(missing_ok=True)
+    loaded = _approved_config(session, request, repo, ask, uninitialized=starts_anew)
+    if starts_anew and steps.named(loaded.spec, ["initialize"]):
+        steps.run_on_host(session, loaded.spec, repo.worktree)  # they may make files that it names
+        loaded = _approved_config(session, request, repo, ask)
 
     moved = record.repo and record.repo.git_dir != repo.git_dir
     if record.spec and (moved or _place_of(record.spec) != _place_of(loaded.spec)):
@@ -108,14 +110,10 @@ def _up(session: Session, request: Request, rebuild: bool, ask: Ask | None) -> N
         record.spec, record.place, record.ports = None, {}, {}
         session.save()
     record.request, record.repo = request, repo
-    exists = record.stage == "created"
     provider = provider_for(session, loaded.spec)
     provider.pin()
-    if rebuild or not exists:
-        session.log.unlink(missing_ok=True)
-        for warning in loaded.warnings:
-            output.warn(warning)
-        steps.run_on_host(session, loaded.spec, repo.worktree)  # a build may need what they make
+    for warning in loaded.warnings if starts_anew or record.spec is None else ():
+        output.warn(warning)
     spec, made_from, metadata = provider.plan(loaded.spec)
     if metadata:
         spec = config.with_image_metadata(spec, repo, metadata)
@@ -129,7 +127,18 @@ def _up(session: Session, request: Request, rebuild: bool, ask: Ask | None) -> N
     if (record.spec, record.made_from) != (spec, made_from):
         record.spec, record.made_from = spec, dict(made_from)
         session.save()
-    _converge(session, provider, initialized=rebuild or not exists)
+    _converge(session, provider, initialized=starts_anew)
+
+
+def _approved_config(
+    session: Session, request: Request, repo: Repo, ask: Ask | None, *, uninitialized: bool = False
+) -> config.Config:
+    loaded = config.load(
+        repo, provider=request.provider, image=request.image, uninitialized=uninitialized
+    )
+    host_values.remember(session, loaded.spec)
+    _approve(repo, loaded.spec, ask)
+    return loaded
 
 
 def _converge(session: Session, provider: Provider, *, initialized: bool) -> None:

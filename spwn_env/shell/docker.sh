@@ -17,7 +17,13 @@ spwn_attempt() {
     [ -z "$spwn_size" ] || set -- -t --detach-keys 'ctrl-^,ctrl-^,ctrl-^' "$@"
     set -- exec -i --user "$spwn_user" ${SPWN_ENV_VALUES:+-e SPWN_ENV_VALUES} \
         -e "SPWN_ENV_PANE=$spwn_token" "$@"
-    eval "spwn_client $spwn_docker"' "$@"'
+    eval "set -- $spwn_docker"' "$@"'
+    # With a terminal, stderr is Docker's alone, and a first failure is soon mended.
+    if [ -n "$spwn_size" ] && [ "$spwn_tries" = 0 ]; then
+        spwn_client "$@" 2>/dev/null
+    else
+        spwn_client "$@"
+    fi
 }
 
 spwn_engine_call() {
@@ -34,9 +40,14 @@ spwn_ping() {
 }
 
 spwn_lost() {
-    [ "$spwn_status" = 137 ] || return 0
-    spwn_state=$(spwn_engine_call container inspect -f '{{.State.OOMKilled}}' "$spwn_container" 2>&1)
-    if [ "$spwn_state" = true ]; then
-        echo "spwn-env: The container was killed for lack of memory. Raise limits.memory." >&2
-    fi
+    spwn_why="The command was cut off: its container, or Docker, was stopped. It was not run again."
+    case $spwn_status in
+        129 | 130 | 141 | 143) return ;; # the client was signalled, or its reader has gone
+        137)
+            set -- container inspect -f '{{.State.OOMKilled}}' "$spwn_container"
+            [ "$(spwn_engine_call "$@" 2>&1)" != true ] ||
+                spwn_why="The container was killed for lack of memory. Raise limits.memory."
+            ;;
+    esac
+    echo "spwn-env: $spwn_why" >&2
 }

@@ -245,3 +245,16 @@ def test_with_user_root_setup_is_root_and_a_pane_is_not(user, image):
     session = Spwn(user).create(user.repo(config))
     assert session.sh("ls /opt; id -u; echo ~") == f"tool\n{os.getuid()}\n/root"
     assert (session.worktree / "build").stat().st_uid == os.getuid()
+
+
+@pytest.mark.parametrize("sandbox", [True, False])
+def test_a_sandboxed_command_cannot_type_into_the_terminal(user, sandbox):
+    config = {"provider": "local", "local": {"sandbox": sandbox}}
+    session = Spwn(user).create(user.repo(config, approve=True))
+    script = """import fcntl, termios
+try: fcntl.ioctl(0, termios.TIOCSTI, b"x")
+except OSError as error: print(error.strerror)
+print("done")"""
+    pane = session.pane("python3", "-c", script)
+    pane.expect("done")
+    assert ("not permitted" in pane.text) == sandbox

@@ -143,10 +143,14 @@ class Box:
     def link(self, path: str, worktree: str, user: str) -> None:
         """Make `path` lead to the worktree. A link, unlike a second mount, shares its guards."""
         script = launcher.shell_source("second-path.sh")
-        try:
-            self.as_root(script, worktree, path.rstrip("/"))
-        except EngineError:  # Docker 20.10's root cannot write in the user's folders
-            self.sh(user, script, worktree, path.rstrip("/"))
+        repo, paths = self.session.repo, [path.rstrip("/")]
+        if paths[0] == f"/workspaces/{os.path.basename(repo.worktree)}":
+            paths.append(f"/workspaces/{os.path.basename(repo.main)}")  # as scripts spell it out
+        for each in dict.fromkeys(paths):
+            try:
+                self.as_root(script, worktree, each)
+            except EngineError:  # Docker 20.10's root cannot write in the user's folders
+                self.sh(user, script, worktree, each)
 
     def is_idle(self) -> bool:
         """Whether nothing runs but init and the main process's shell and sleep."""
