@@ -126,6 +126,9 @@ class _Project:
         if build := service.pop("build", None) or self.builders.get(service.get("image")):
             self.builds[name] = self._build(name, build)
             service.pop("image", None)
+        if len(service.get("ports", [])) > run_args.MOST_PORTS:
+            self.draft.ignore(f"ports of {name}", "there are too many to publish", warn=True)
+            del service["ports"]
         for port in service.pop("ports", []):
             if port.get("protocol", "tcp") != "tcp":
                 self.draft.ignore(f"port {port['target']} of {name}", "only TCP is published")

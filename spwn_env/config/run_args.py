@@ -36,6 +36,7 @@ _HARMLESS = (
     *("cpu-shares", "memory-reservation", "no-healthcheck"),
 )
 _OWN_NETWORKS = ("--network=none", "--network=bridge", "--network=default")
+MOST_PORTS = 32
 NO_NEW_PRIVILEGES = re.compile("no-new-privileges([:=]true)?")
 
 
@@ -88,8 +89,8 @@ def publish(draft: Draft, written: str) -> None:
     inside, _, protocol = written.rpartition(":")[2].partition("/")
     first, _, last = inside.partition("-")
     ports = range(values.port(first), values.port(last or first) + 1)
-    if protocol not in ("", "tcp") or len(ports) > 32:
-        draft.ignore(f"port {written}", "only TCP ports are published, 32 at most", warn=True)
+    if protocol not in ("", "tcp") or len(ports) > MOST_PORTS:
+        draft.ignore(f"port {written}", "only TCP ports and short ranges are published", warn=True)
     else:
         draft.ports.extend(ports)
 
