@@ -28,10 +28,13 @@ exclusively() (
   "$@"
 )
 
-# wait_until COMMAND…: for at most a minute.
+# wait_until COMMAND…: for at most two minutes, and only while the part's servers live.
 wait_until() {
-  local deadline=$((SECONDS + 60))
+  local server deadline=$((SECONDS + 120))
   until "$@" >/dev/null 2>&1; do
+    for server in "$RUN"/*.server; do
+      [ ! -e "$server" ] || is_alive "$server" || die "$(tail -n 5 "$LAB/logs/${server##*/}.log")"
+    done
     [ "$SECONDS" -lt "$deadline" ] || die "gave up waiting for: $*"
     sleep 0.2
   done

@@ -107,7 +107,7 @@ set_up_part() {
     [ ! "$LAB/run/$need/renewed" -nt "$started" ] || stale=yes
   done
   for server in "$RUN"/*.server; do
-    [ ! -e "$server" ] || is_alive "$server" || stale=yes
+    if [ -e "$server" ] && ! is_alive "$server"; then rm "$server" && stale=yes; fi
   done
   if [ -e "$started" ] && [ -z "$stale" ]; then return; fi
   [ -z "$stale" ] || rm -f "$RUN"/started.*
@@ -133,12 +133,12 @@ lab_is_running() {
   return 1
 }
 
-stop_parts() {
-  local server name
+# In a subshell, so that `wait` means its own jobs alone.
+stop_parts() (
   for server in "$LAB"/run/*/*.server; do end_server "$server" & done
   wait
   for name in $(part_names); do
     if [ -d "$LAB/run/$name" ]; then (load_published && load_part "$name" && stop) || true; fi
   done
   rm -rf "${LAB:?}"/run/*
-}
+)

@@ -35,7 +35,7 @@ prepare_checkout() {
 install_uv() {
   [ ! -x "$LAB/uv/bin/uv" ] || return 0
   "$(system_python)" -m venv "$LAB/uv"
-  "$LAB/uv/bin/pip" install -q uv
+  "$LAB/uv/bin/pip" install -qq uv
 }
 
 update_venv() {
