@@ -62,6 +62,10 @@ def take(session: Session, name: str, holders: Path) -> None:
         (_folder(session) / name).symlink_to(holders)
 
 
+def give_up(session: Session, name: str) -> None:
+    (_folder(session) / name).unlink(missing_ok=True)
+
+
 def let_expire(session: Session, key: str) -> None:
     """Mark a session that was made on an agent's behalf. A person's `up` takes the mark away."""
     files.write_atomically(session.folder / "expires", key)

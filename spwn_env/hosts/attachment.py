@@ -50,7 +50,8 @@ def release(route: Route) -> None:
         session = Session(Path(folder))
         if leases.expiry_key(session) is not None:
             with leases.locked(session):
-                if not leases.is_leased(session, ignoring=route.name):
+                leases.give_up(session, route.name)
+                if not leases.is_leased(session):
                     lifecycle.down(session)
 
 

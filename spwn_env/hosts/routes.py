@@ -87,12 +87,12 @@ class Route:
     def divert_claude(self, env_file: Path, to: "Route") -> None:
         """Claude Code puts the text of `env_file` before each command."""
         with self._editing() as record:
-            _set_line(env_file, _line("--route", str(to.folder)))
-            record.env_files = sorted({*record.env_files, str(env_file)})
-        with files.locked(self.folder), suppress(FileExistsError):
+            if env_file != shared_env_file():
+                _set_line(env_file, _line("--route", str(to.folder)))
+                record.env_files = sorted({*record.env_files, str(env_file)})
             if not self.ready.exists():
                 self.ready.unlink(missing_ok=True)
-            self.ready.symlink_to(env_file)
+                self.ready.symlink_to(env_file)
 
     def leave(self, pid: int) -> None:
         (self.holders / str(pid)).unlink(missing_ok=True)

@@ -88,17 +88,26 @@ case ${spwn_report##*/} in
 esac
 
 # shellcheck disable=SC2016
+spwn_start='command -v bash >/dev/null && exec bash -c "$1"; exec /bin/sh -c "$1"'
+# An engine carries the two streams apart, which would shuffle lines that share one file.
+# shellcheck disable=SC3013
+[ ! /dev/fd/1 -ef /dev/fd/2 ] || spwn_start="exec 2>&1; $spwn_start"
+
 set -- "$spwn_session/enter" --pipe --cwd "$PWD" env GIT_EDITOR=true \
     ${CLAUDECODE:+"CLAUDECODE=$CLAUDECODE"} \
     ${CLAUDE_CODE_SESSION_ID:+"CLAUDE_CODE_SESSION_ID=$CLAUDE_CODE_SESSION_ID"} \
-    /bin/sh -c 'command -v bash >/dev/null && exec bash -c "$1"; exec /bin/sh -c "$1"' sh \
-    "$spwn_script"
+    /bin/sh -c "$spwn_start" sh "$spwn_script"
 [ -n "$spwn_report" ] || exec "$@"
 
-# A shell acts on a signal at once only while it is in `wait`.
-trap 'kill $! 2>/dev/null; exit 143' HUP INT TERM
-{ (trap - INT QUIT && exec "$@" <&3 3<&-) & } 3<&0
-wait $!
+# The launcher must end with us, however we are killed, so it is tied to a pipe that only we hold.
+# Started with & and sent signals by a trap, it would miss SIGKILL, and ignore SIGINT for good.
+spwn_pipe=$spwn_route/pipe-$$
+command -p mkfifo "$spwn_pipe" || exit 125
+# shellcheck disable=SC2094
+exec 4<>"$spwn_pipe" 5<"$spwn_pipe"
+command -p rm "$spwn_pipe"
+/bin/sh -c '( (read -r _ <&5 || kill $$) >/dev/null 2>&1 &); exec "$@" 5<&-' sh "$@" 4>&-
 spwn_status=$?
+echo >&4
 spwn_report_folder
 exit "$spwn_status"
