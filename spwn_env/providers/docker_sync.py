@@ -17,7 +17,7 @@ from spwn_env import host_values, launcher, output
 from spwn_env.errors import SpwnEnvError, Unreachable, UsageError
 from spwn_env.providers import Observation, Plan, Provider
 from spwn_env.providers.docker import container, endpoint
-from spwn_env.providers.docker.box import Box, steps_may_use_sudo
+from spwn_env.providers.docker.box import Box, step_user, steps_may_use_sudo
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.providers.docker.user_image import Image
 from spwn_env.providers.ssh import transport_of
@@ -59,11 +59,6 @@ class DockerSyncProvider(SyncedProvider):
 
     def plan(self, spec: Spec) -> Plan:
         session = self.session
-        if spec.sandbox:
-            raise UsageError(
-                "`local.sandbox` is set, but the provider is docker.",
-                'Set provider = "local", or take it out.',
-            )
         if session.record.spec is None or "endpoint" not in session.record.place:
             self._pin(spec)
         binds = [mount.source for mount in spec.mounts if mount.kind == "bind"]
@@ -108,8 +103,7 @@ class DockerSyncProvider(SyncedProvider):
         box.run(new)
         self._own_the_copy()
         if spec.workspace_folder:
-            script = launcher.shell_source("second-path.sh")
-            box.as_root(script, site.work, spec.workspace_folder.rstrip("/"))
+            box.link(spec.workspace_folder, site.work, image.facts.user)
 
     def start_machine(self) -> None:
         self._box().start()
@@ -155,8 +149,7 @@ class DockerSyncProvider(SyncedProvider):
     def client(self, command: list[str], *, tty: bool, step: bool) -> list[str]:
         if not step:
             return self.transport.argv(command, tty=tty)
-        as_root = self.session.spec.user == "root"
-        return self._exec_as("0" if as_root else self._image.facts.user, []).argv(command)
+        return self._exec_as(step_user(self.session.spec, self._image.facts), []).argv(command)
 
     def after_steps(self) -> None:
         """The sync runs as the user, and could not change what a step made as root."""

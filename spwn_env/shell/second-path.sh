@@ -1,6 +1,6 @@
 #!/bin/sh
 # Usage: second-path.sh WORKTREE PATH
-# Run as root in a container with a synced worktree: makes PATH lead to it too.
+# Run as root in a container: makes PATH lead to the worktree too.
 set -e
 case $1/ in "$2"/*) exit ;; esac
 [ ! -L "$2" ] || exit 0

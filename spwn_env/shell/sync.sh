@@ -29,7 +29,7 @@ make_store() {
     printf '%s\n' '[user]' name=spwn-env email=spwn-env@localhost '[gc]' auto=0 \
       '[core]' "ignoreCase=$2" precomposeUnicode=true protectHFS=true autocrlf=false \
       fileMode=true fsmonitor= hooksPath=/dev/null excludesFile=/dev/null compression=1 \
-      untrackedCache=true preloadIndex=false logAllRefUpdates=false
+      untrackedCache=true logAllRefUpdates=false
     [ "$1" = sha1 ] || printf '%s\n' repositoryFormatVersion=1 '[extensions]' "objectFormat=$1"
   } >"$store/config"
   snapshots read-tree --empty

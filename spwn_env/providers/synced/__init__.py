@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from spwn_env import host_values, launcher, output
-from spwn_env.errors import SpwnEnvError, Unreachable
+from spwn_env.errors import Lost, SpwnEnvError, Unreachable
 from spwn_env.providers import Observation, Provider
 from spwn_env.providers.synced import control, notices
 from spwn_env.providers.synced.site import Site, token_prefix
@@ -127,8 +127,8 @@ class SyncedProvider(Provider):
         control.stop(self.session)
         self.start_machine()
         self.session.save()
-        if (seen := self.inspect()).status != "running":
-            raise SpwnEnvError(f"it {seen.why}", "Try again.")
+        if (seen := self.inspect()).status == "missing":
+            raise Lost(f"it {seen.why}", "Try again.")
         self._keep()
 
     def refresh(self) -> None:
@@ -145,9 +145,9 @@ class SyncedProvider(Provider):
                 self._write_scripts(shell, site, furnish.probe(self.session, shell))
 
     def sync(self) -> None:
-        from spwn_env.providers.synced.link import Link, Lost
+        from spwn_env.providers.synced.link import Gone, Link
 
-        with suppress(Lost), Link(self.session, Shell(self.transport)) as link:
+        with suppress(Gone), Link(self.session, Shell(self.transport)) as link:
             link.sync()
         notices.show(self.session)
 

@@ -114,7 +114,7 @@ def write_scripts(
         path_suffix=f"{site.root}/bin",
         memory_limit=str(spec.limits.memory or ""),
     )
-    scripts = {name: launcher.shell_source(name) for name in ("enter.sh", "vigil.sh")} | scripts
+    scripts |= {name: launcher.shell_source(name) for name in ("enter.sh", "vigil.sh", "watch.pl")}
     ordered = sorted(scripts, key=lambda name: name == "env.sh")
     shell.run(
         f"umask 077; {assignments(root=site.root)}"

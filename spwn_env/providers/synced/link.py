@@ -18,7 +18,7 @@ from spwn_env.workspace.sync.engine import Sync
 PATIENCE_MINUTES = 16 * 60
 
 
-class Lost(Exception):
+class Gone(Exception):
     """The machine answers, and the environment is no longer on it."""
 
 
@@ -28,7 +28,7 @@ class Link:
     def __init__(self, session: Session, shell: Shell) -> None:
         site = Site.of(session)
         if site is None:
-            raise Lost
+            raise Gone
         self.shell, self._session, self._site = shell, session, site
         patience = str(PATIENCE_MINUTES)
         values = assignments(root=site.root, prefix=token_prefix(session), patience=patience)
@@ -61,7 +61,7 @@ class Link:
             started = time.monotonic()
             beat, listing = self.shell.start("beat"), self._agent_files.start_listing()
             if not beat.wait() and not last:
-                raise Lost
+                raise Gone
             self.round_trip = time.monotonic() - started
             captured = self._agent_files.capture(listing)
             changed = self.files.run(send=not last, only_for_news=only_for_news)

@@ -2,6 +2,7 @@
 
 import os
 import select
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +13,7 @@ class Pane:
     def __init__(self, pipe: Path) -> None:
         self.token = pipe.name
         self.terminal = ""  # the path of its terminal on the host, if it has one
+        self.busy_since = time.monotonic()  # of its command; infinite before and after
         self._pipe, self._reply_pipe = pipe, pipe.with_name(f"{pipe.name}.replies")
         self._requests = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
         self._replies: int | None = None
