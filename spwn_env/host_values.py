@@ -17,16 +17,24 @@ from spwn_env.spec import Spec
 from spwn_env.state import Session
 
 VARIABLE = "SPWN_ENV_VALUES"  # carries them all, as shell text, by name and never in an argv
+KEPT_VARIABLE = "SPWN_ENV_KEPT"
 STORE = Path(f"/dev/shm/spwn-env-{os.getuid()}")
+_without_store: dict[str, dict[str, str]] = {}
 
 
 def remember(session: Session, spec: Spec | None) -> None:
     """Keep the present values. One that is not set now keeps what it had."""
     present = {name: os.environ[name] for name in _names(spec) if name in os.environ}
-    kept = _recall(session)
-    if {**kept, **present} != kept:
-        text = "\0".join(f"{name}={value}" for name, value in {**kept, **present}.items())
-        _write(STORE / session.name, text)
+    _keep(session, {**_recall(session), **present})
+
+
+def packed(session: Session) -> str:
+    """What is kept, for an engine to hold: its copy outlasts a reboot."""
+    return _pack(_recall(session)).hex()
+
+
+def restore(session: Session, from_engine: str) -> None:
+    _keep(session, {**_unpack(bytes.fromhex(from_engine)), **_recall(session)})
 
 
 def known(session: Session, spec: Spec) -> dict[str, str]:
@@ -86,6 +94,7 @@ def script_path(session: Session) -> Path:
 
 
 def forget(session: Session) -> None:
+    _without_store.pop(session.name, None)
     _remove(STORE / session.name)
     _remove(script_path(session))
 
@@ -114,11 +123,27 @@ def _store_is_ours() -> bool:
 
 def _recall(session: Session) -> dict[str, str]:
     path = STORE / session.name
-    text = os.fsdecode(path.read_bytes()) if _store_is_ours() and path.exists() else ""
-    return {name: value for name, _, value in (e.partition("=") for e in text.split("\0") if e)}
+    if not _store_is_ours():
+        return _without_store.get(session.name, {})
+    return _unpack(path.read_bytes()) if path.exists() else {}
 
 
-def _write(path: Path, text: str) -> None:
+def _keep(session: Session, values: dict[str, str]) -> None:
+    if values != _recall(session):
+        _without_store[session.name] = values
+        _write(STORE / session.name, _pack(values))
+
+
+def _pack(values: Mapping[str, str]) -> bytes:
+    return os.fsencode("\0".join(f"{name}={value}" for name, value in values.items()))
+
+
+def _unpack(stored: bytes) -> dict[str, str]:
+    entries = (entry.partition("=") for entry in os.fsdecode(stored).split("\0") if entry)
+    return {name: value for name, _, value in entries}
+
+
+def _write(path: Path, text: str | bytes) -> None:
     with suppress(OSError):
         STORE.mkdir(mode=0o700)
     if _store_is_ours():

@@ -45,7 +45,7 @@ def revive(session: Session, ask: Ask | None = None) -> None:
                 f"Session {session.id} has no record: it was removed, or the record is damaged.",
                 "Run its session-created hook again, or `spwn-env up` in its worktree.",
             )
-        if session.record.spec is None:
+        if not session.record.was_ready:
             _up(session, session.record.request, False, ask)
         else:
             find_repo(session.repo.worktree)
@@ -107,7 +107,7 @@ def _up(session: Session, request: Request, rebuild: bool, ask: Ask | None) -> N
     if record.spec and (moved or _place_of(record.spec) != _place_of(loaded.spec)):
         output.say(f"making a new environment: its {'worktree' if moved else 'provider'} changed")
         _discard(session, provider_for(session), keep_data=False)
-        record.spec, record.place, record.ports = None, {}, {}
+        record.spec, record.place, record.ports, record.was_ready = None, {}, {}, False
         session.save()
     record.request, record.repo = request, repo
     provider = provider_for(session, loaded.spec)
@@ -125,6 +125,7 @@ def _up(session: Session, request: Request, rebuild: bool, ask: Ask | None) -> N
         output.say(f"making a new environment: {why}")
         _discard(session, provider_for(session), keep_data=True)
     if (record.spec, record.made_from) != (spec, made_from):
+        record.was_ready &= record.stage == "created"
         record.spec, record.made_from = spec, dict(made_from)
         session.save()
     _converge(session, provider, initialized=starts_anew)
@@ -163,6 +164,9 @@ def _converge(session: Session, provider: Provider, *, initialized: bool) -> Non
         _create(session, provider)
 
     _run_pending_steps(session, provider)
+    if not record.was_ready:
+        record.was_ready = True
+        session.save()
     text = provider.launcher()
     if not session.launcher.exists() or session.launcher.read_bytes() != os.fsencode(text):
         files.write_atomically(session.launcher, text, 0o700)

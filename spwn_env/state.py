@@ -39,6 +39,7 @@ class Record(msgspec.Struct, kw_only=True):
     spec: Spec | None = None  # the approved config, which a revival uses
     made_from: dict[str, str] = {}  # the provider's Plan, such as the image's id
     stage: Literal["planned", "creating", "created"] = "planned"
+    was_ready: bool = False  # until then, a retry reads the config again: it may have been fixed
     done: list[str] = []  # the steps that have succeeded in this environment
     shell: str = "/bin/sh"
     ports: dict[str, str] = {}  # a port inside -> its URL on the host

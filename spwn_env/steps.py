@@ -64,8 +64,10 @@ def _run(
     output.say(f"running {step.name}")
     started = time.monotonic()
 
+    show = output.write if output.verbose or os.isatty(2) else None
+
     def run_one(command: Command) -> process.Outcome:
-        return process.stream(command, session.log, env=env, cwd=Path(cwd))
+        return process.stream(command, session.log, on_line=show, env=env, cwd=Path(cwd))
 
     if len(commands) == 1:
         outcomes = [run_one(commands[0])]

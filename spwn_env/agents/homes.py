@@ -58,6 +58,9 @@ def warn_of_gaps(values: Mapping[str, str]) -> None:
 
 def remove(session: Session) -> None:
     """Remove the session's folders, and with the last session the shared login."""
+    from spwn_env.agents import transcripts
+
+    transcripts.rescue(session)
     for agent in agents_in_use():
         ours = login.our_folder(agent)
         if not ours.is_dir():

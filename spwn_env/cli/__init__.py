@@ -30,7 +30,7 @@ COMMANDS = {
     "completions": "print a shell completion script",
 }
 # Called by stored launchers and installed hooks, so their arguments can never change.
-INTERNAL_COMMANDS = ("revive", "login", "hook", "remote")
+INTERNAL_COMMANDS = ("revive", "agent", "hook", "remote")
 
 _VERBOSE = "show each outside command with its time"
 _FORMATTER = partial(argparse.HelpFormatter, width=80)  # asking the terminal imports shutil
@@ -45,7 +45,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         disable_collector()
         atexit.register(skip_collection)
     parser = build_parser([chosen] if chosen and known else list(COMMANDS))
-    args = parser.parse_args(words)
+    try:
+        args = parser.parse_args(words)
+    except SystemExit as ending:
+        if chosen == "up" and ending.code:
+            import_module("spwn_env.hosts.spwn").report_refusal()
+        raise
     output.verbose |= getattr(args, "verbose", False)
     try:
         code: int = args.run(args)

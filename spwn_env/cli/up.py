@@ -3,6 +3,7 @@
 import argparse
 import os
 import shlex
+import sys
 
 from spwn_env import launcher, lifecycle, output
 from spwn_env.cli import common
@@ -22,9 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     session = common.find_session(args.id or os.environ.get("SPWN_TERMINAL_ID") or args.id)
     # First of all: with no prefix, spwn would run the session on the host.
-    for_spwn = not args.json and (spwn.in_hook() or not os.isatty(1))
+    for_spwn = spwn.in_hook() or not (args.json or os.isatty(1))
+    stream = sys.stderr if args.json else sys.stdout  # spwn reads both
     if for_spwn:
-        spwn.report_prefixes(session)
+        spwn.report_prefixes(session, stream)
     request = common.request_here(args.provider, args.image)
     try:
         lifecycle.up(session, request, rebuild=args.rebuild, ask=common.asker())
@@ -35,11 +37,11 @@ def run(args: argparse.Namespace) -> int:
     finally:
         _note_predecessor(session)
     session.keep()
+    if for_spwn:
+        spwn.report_programs(session, stream)
     if args.json:
         common.print_json(_summary(session))
         return 0
-    if for_spwn:
-        spwn.report_programs(session)
     output.say(f"{session.id} is ready ({session.spec.provider})")
     for port, url in session.record.ports.items():
         output.say(f"port {port} is at {url}")

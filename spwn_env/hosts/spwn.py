@@ -6,6 +6,7 @@ import shlex
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import TextIO
 
 from spwn_env import files, launcher, process
 from spwn_env.errors import SpwnEnvError, UsageError
@@ -41,15 +42,23 @@ def shell_example_container(prefix: list[str]) -> str | None:
     return prefix[-1] if re.fullmatch(expected, prefix[-1], re.ASCII) else None
 
 
-def report_prefixes(session: Session) -> None:
+def report_prefixes(session: Session, stream: TextIO) -> None:
     for key, tty in (("exec", True), ("execHeadless", False)):
-        _report(key, shlex.join(launcher.prefix(session, tty=tty)))
+        _report(stream, key, shlex.join(launcher.prefix(session, tty=tty)))
 
 
-def report_programs(session: Session) -> None:
-    _report("execShell", session.record.shell)
+def report_refusal() -> None:
+    """For an `up` that cannot tell which session it is for."""
+    if in_hook() and not os.environ.get("SPWN_EXEC"):
+        refusal = "echo spwn-env up was called wrongly. See the Hooks panel. >&2; exit 125"
+        for key in ("exec", "execHeadless"):
+            _report(sys.stdout, key, shlex.join(["/bin/sh", "-c", refusal, "sh"]))
+
+
+def report_programs(session: Session, stream: TextIO) -> None:
+    _report(stream, "execShell", session.record.shell)
     if session.spec.agent_bin:
-        _report("execBin", session.spec.agent_bin)
+        _report(stream, "execBin", session.spec.agent_bin)
 
 
 def ask(question: str) -> bool:
@@ -102,8 +111,8 @@ def _remove(path: Path) -> str:
     return f"Removed {path}"
 
 
-def _report(key: str, value: str) -> None:
+def _report(stream: TextIO, key: str, value: str) -> None:
     if not value.isprintable():
         raise UsageError(f"spwn cannot be given {value!r} as {key}.", "Use plain text there.")
-    sys.stdout.buffer.write(f"::spwn:set:: {key}={value}\n".encode())
-    sys.stdout.buffer.flush()
+    stream.buffer.write(f"::spwn:set:: {key}={value}\n".encode())
+    stream.buffer.flush()

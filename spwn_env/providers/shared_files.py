@@ -3,10 +3,11 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from spwn_env import files, host_values, launcher
+from spwn_env import files, host_values, launcher, output
 from spwn_env.agents import homes, login
 from spwn_env.launcher import RUN_INSIDE, SCRIPTS_INSIDE
 from spwn_env.spec import Mount
@@ -34,6 +35,11 @@ def furnish(
             link.rmdir()  # a cached setup's mount point
         link.symlink_to(repo.worktree)
     bind.make_folders(repo, outputs)
+    if (Path(repo.common_dir) / "objects/info/alternates").exists():
+        output.warn(
+            "This repo borrows objects from another, which git inside cannot see.\n"
+            "Run `git repack -a -d` and delete objects/info/alternates, or put it in `mounts`."
+        )
     tripwire.arm(session, layout, git_config)
 
     env = git_settings.variables(git_config, repo.worktree, f"{SCRIPTS_INSIDE}/gitignore")
@@ -72,6 +78,7 @@ def launcher_text(session: Session, part: str, **variables: str) -> str:
         values=str(host_values.script_path(session)),
         guards_are_untouched=tripwire.shell_test(session),
         login_is_shared=login.shell_test() if is_isolated else ":",
+        has_agent_folders="yes" if is_isolated else "",
         **variables,
     )
 

@@ -12,7 +12,7 @@ eval "${SPWN_ENV_VALUES-}"
 [ -z "${spwn_path_suffix-}" ] || export PATH="$PATH:$spwn_path_suffix"
 # A login shell's profile may reset PATH; ours puts this back.
 export SPWN_ENV_PATH="$PATH" SPWN_ENV_PANE="$spwn_token"
-unset SPWN_ENV_VALUES SPWN_ENV_STEP
+unset SPWN_ENV_VALUES SPWN_ENV_KEPT SPWN_ENV_STEP
 spwn_claim=$SPWN_ENV_RUN/$spwn_token
 
 # A worktree that was deleted and made again is an empty folder here, until a restart.

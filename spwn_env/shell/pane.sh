@@ -29,7 +29,7 @@ spwn_tick() {
                 kill -s KILL "$spwn_client_pid"
             fi
         fi
-        eval "$spwn_login_is_shared" || spwn_env login
+        eval "$spwn_login_is_shared" || spwn_env agent login
     done
 }
 
@@ -49,7 +49,7 @@ spwn_watch() {
             ;;
     esac
     rm -f "$spwn_pipe" "$spwn_pipe.hung"
-    eval "$spwn_login_is_shared" || spwn_env login
+    eval "$spwn_login_is_shared" || spwn_env agent login
     kill -- -$$
 }
 
@@ -68,8 +68,16 @@ fi
 
 if [ "$spwn_tries" = 0 ] && [ -z "${SPWN_ENV_STEP-}" ]; then
     eval "$spwn_guards_are_untouched" || spwn_revive "$@"
-    eval "$spwn_login_is_shared" || spwn_env login </dev/null >&2
+    eval "$spwn_login_is_shared" || spwn_env agent login </dev/null >&2
 fi
+case " $* " in *" --fork-session "*) spwn_action=fork ;; *) spwn_action=resume ;; esac
+spwn_previous=''
+for spwn_word; do
+    if [ "$spwn_previous" = --resume ] && [ -n "$spwn_has_agent_folders" ]; then
+        spwn_env agent "$spwn_action" -- "$spwn_folder" "$spwn_word" </dev/null >&2
+    fi
+    spwn_previous=$spwn_word
+done
 # shellcheck disable=SC3067 # every sh has -O; anyone can make a folder in /dev/shm
 if [ -O "${spwn_values%/*}" ] && [ -r "$spwn_values" ] && [ -z "${SPWN_ENV_STEP-}" ]; then
     # shellcheck disable=SC1090

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from spwn_env import host_values, state
 from tests.support import lab
 from tests.support.chaos import Chaos, assert_nothing_left
 from tests.support.relay import Relay
@@ -199,3 +200,29 @@ def test_relayed_output_stays_ours(user, spwn, image, repo):
     assert "the cause" in session.created.panel
     session.created.output.encode()  # fails on what was not UTF-8
     assert "\n99999\n" in user.spwn_env("logs", session.id).stdout
+
+
+def test_passed_values_outlast_a_reboot(user, spwn, image, repo):
+    config = {"image": image, "pass_env": ["TOKEN"]}
+    session = spwn.create(user.repo(config, name="other", approve=True), env={"TOKEN": "a 'b'\nc"})
+    lab.docker("kill", session.container)
+    host_values.forget(state.Session(user.sessions()[0]))
+    assert session.sh('echo "$TOKEN"') == "a 'b'\nc"
+    lab.docker("rm", "--force", session.container)
+    assert session.sh('echo "$TOKEN"') == "a 'b'\nc"
+
+
+def test_a_pane_takes_the_fix_for_a_config_that_never_worked(user, spwn, image, repo):
+    user.commit(repo, {".spwn/env.toml": f'image = "{image}"\nsetup.run = "tuoch ready"'})
+    session = spwn.create(repo, check=False)
+    assert session.run("true", check=False).returncode == 125
+    write(session.worktree, {".spwn/env.toml": f'image = "{image}"\nsetup.run = "touch ready"'})
+    assert session.sh("ls ready") == "ready"
+
+
+@pytest.mark.parametrize(("flag", "code"), [("--json", 0), ("--no-such-flag", 125)])
+def test_a_hook_of_the_users_own_never_leaves_the_session_on_the_host(user, spwn, repo, flag, code):
+    hook = ".spwn/hooks/session-created.d/20-spwn-env.sh"
+    user.commit(repo, {hook: f"#!/bin/sh\nspwn-env up {flag}"})
+    result = spwn.create(repo, check=False).run("printenv", "SPWN_ENV_SESSION", check=False)
+    assert result.returncode == code

@@ -68,6 +68,7 @@ class Box:
         new.entrypoints = list(spec.entrypoints)
         if not spec.override_command:
             self._add_own_command(new)
+        new.args += [] if new.command else ["--no-healthcheck"]
         if new.entrypoints or new.command:
             new.env |= spec.env
         return new
@@ -77,7 +78,7 @@ class Box:
             surroundings.attach(self.engine, self.session, new)
         if recoverable:
             labels = self.session.folder / "labels"
-            record = msgspec.structs.replace(self.session.record, stage="created")
+            record = msgspec.structs.replace(self.session.record, stage="created", was_ready=True)
             if len(label := container.as_label(record)) < 60_000:  # Docker's longest line
                 files.write_atomically(labels, f"{RECORD_LABEL}={label}\n")
                 new.args.append(f"--label-file={labels}")

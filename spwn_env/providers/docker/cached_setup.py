@@ -71,7 +71,10 @@ def _run(provider: "DockerProvider", image: Image, snapshot: Snapshot | None, ow
     targets = list(enumerate(_targets(session)))
     if snapshot and targets and outputs.can_overlay(image.facts.rootless, snapshot.folder, own):
         new = provider.furnish(image)
-        new.args += [outputs.overlay(snapshot.output(i), own / str(i), to) for i, to in targets]
+        new.args += [
+            outputs.overlay(snapshot.output(i), own / str(i), to, session.labels)
+            for i, to in targets
+        ]
         try:
             return provider.run(new)
         except EngineError as error:

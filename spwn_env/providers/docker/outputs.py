@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from spwn_env import files, process
@@ -18,7 +19,7 @@ def can_overlay(rootless: bool, *paths: Path) -> bool:
     return not any(re.search(r'[,:\\"]', str(path)) for path in paths)
 
 
-def overlay(cached: Path, own: Path, target: str) -> str:
+def overlay(cached: Path, own: Path, target: str, labels: Mapping[str, str]) -> str:
     """The argument of `docker run` for a volume that shows `cached` and writes to `own`."""
     upper, work = own / "changes", own / "work"
     for folder in (upper, work):
@@ -29,7 +30,10 @@ def overlay(cached: Path, own: Path, target: str) -> str:
         f"o=lowerdir={cached},upperdir={upper},workdir={work}",
     )
     mount = Mount("", target, kind="volume")
-    return mount_flag(mount, "volume-nocopy=true", *(f"volume-opt={option}" for option in options))
+    marks = (f"volume-label={key}={value.strip()}" for key, value in labels.items())
+    return mount_flag(
+        mount, "volume-nocopy=true", *marks, *(f"volume-opt={option}" for option in options)
+    )
 
 
 def copy(cached: Path | None, own: Path, target: str) -> Mount:

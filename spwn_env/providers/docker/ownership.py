@@ -15,16 +15,19 @@ from spwn_env.state import Session
 def reclaim(engine: Engine, session: Session, image: str, repo: Repo | None, *folders: str) -> None:
     """Without this, `git worktree remove` and the host's next commit fail."""
     uid = os.getuid()
-    # Other people's files in a main checkout are not the container's doing.
-    is_linked = repo is None or repo.git_dir != repo.common_dir
-    foreign = ["!", "-user", str(uid)] if is_linked else ["-user", "0"]
-    roots = [*folders, *([repo.worktree, repo.common_dir] if repo else [])]
-    roots = [root for root in roots if uid and os.path.isdir(root) and _has(root, foreign)]
+    of_root, of_others = ["-user", "0"], ["!", "-user", str(uid)]
+    wanted = dict.fromkeys(folders, of_others)
+    if repo:  # other people's files in a main checkout are not the container's doing
+        wanted |= {repo.worktree: of_others, repo.common_dir: of_root}
+        wanted |= {repo.worktree: of_root} if repo.git_dir == repo.common_dir else {}
+    roots = [
+        root for root, test in wanted.items() if uid and os.path.isdir(root) and _has(root, test)
+    ]
     if not roots or not engine.inspect("images", image):
         return
     owner = f"{uid}:{os.getgid()}"
     if "rootless" in engine.security():  # the user is root there
-        owner, foreign = "0:0", ["!", "-user", "0"]
+        owner, wanted = "0:0", {root: ["!", *of_root] for root in roots}
     name, args = user_image.helper_name(session), ["--user=0", "--network=none"]
     mounts = [Mount(root, f"/reclaim/{index}") for index, root in enumerate(roots)]
     try:
@@ -32,7 +35,8 @@ def reclaim(engine: Engine, session: Session, image: str, repo: Repo | None, *fo
             engine, session, name
         )
         chown = ["-exec", "chown", "-h", owner, "{}", "+"]
-        engine.run("exec", name, "find", *(m.target for m in mounts), "-xdev", *foreign, *chown)
+        for mount in mounts:
+            engine.run("exec", name, "find", mount.target, "-xdev", *wanted[mount.source], *chown)
     finally:
         container.remove(engine, session, name)
 

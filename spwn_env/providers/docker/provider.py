@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from shlex import join
+from typing import Any
 
 import msgspec
 
@@ -62,17 +63,18 @@ class DockerProvider(Provider):
             output.warn("The image has no bash, which Claude's Bash tool needs. Install it there.")
 
     def start(self) -> None:
+        found = self._restore_values()
         touched = tripwire.touched(self.session)
         restart = bool(touched and self.box.inspect().status == "running" and self.box.is_idle())
         restart = restart or self._folders_were_replaced()
-        state = (self.box.find() or {}).get("State", {})
-        if restart or not state.get("Running"):
+        if restart or not (found and found["State"]["Running"]):
             tripwire.report_changes(self.session, touched)
             self._make_mounts(self.furnish(self._image))  # their sources may be gone
         self.box.start(restart=restart)
 
     def refresh(self) -> str | None:
         session = self.session
+        self._restore_values()
         host_values.publish(session, self._values())
         login.share_all()
         exposed = tripwire.touched(session)
@@ -157,8 +159,8 @@ class DockerProvider(Provider):
         if with_agents:
             values = self._values()
             host_values.publish(session, values)
-            # The engine's copy outlasts a reboot, which ours does not.
-            new.secret_env = {host_values.VARIABLE: launcher.exports(values)} if values else {}
+            new.secret_env[host_values.VARIABLE] = launcher.exports(values)
+            new.secret_env[host_values.KEPT_VARIABLE] = host_values.packed(session)
         return new
 
     def run(self, new: Container, *extra: Mount, recoverable: bool = True) -> None:
@@ -178,6 +180,15 @@ class DockerProvider(Provider):
         session.record.place["image"] = msgspec.to_builtins(image)
         env = {**session.record.place["env"], **self.box.environment(image)}
         shared_files.write_scripts(session, env, inside=True)
+
+    def _restore_values(self) -> Any:
+        """After a reboot only the container has the host's values. Returns the container."""
+        found = self.box.find()
+        for entry in found["Config"]["Env"] if found else ():
+            name, _, value = entry.partition("=")
+            if name == host_values.KEPT_VARIABLE:
+                host_values.restore(self.session, value)
+        return found
 
     def _values(self) -> dict[str, str]:
         return host_values.resolve(self.session, self.session.record.place.get("container_env"))
