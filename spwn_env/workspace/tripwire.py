@@ -21,8 +21,12 @@ _HARMLESS_KEYS = r"branch\..*\.(merge|rebase|vscode-merge-base)|user\.(name|emai
 
 
 def arm(session: Session, layout: Layout, git_config: Mapping[str, str]) -> None:
+    # A folder cannot be replaced without what is in it, and .git/worktrees is touched all the time.
+    innermost = [
+        path for path in layout.guarded if not any(p.startswith(f"{path}/") for p in layout.guarded)
+    ]
     session.record.place["guards"] = {
-        "guarded": layout.guarded,
+        "guarded": innermost,
         "watched": {path: _changed_at(path) for path in layout.watched},
         "git_config": list(_digests(git_config)),
     }
@@ -36,8 +40,8 @@ def settle(session: Session) -> None:
 
 
 def shell_test(session: Session) -> str:
-    """A shell condition that holds while nothing needs a closer look."""
-    guards, stamp = session.record.place.get("guards"), quote(str(session.folder / "armed"))
+    """A launcher's condition that holds while nothing needs a closer look."""
+    guards, stamp = session.record.place.get("guards"), '"$spwn_folder/armed"'
     if not guards:
         return ":"
     present = [*guards["guarded"], *(path for path, was in guards["watched"].items() if was)]
