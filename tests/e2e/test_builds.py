@@ -36,6 +36,16 @@ def test_sessions_share_one_build_and_a_change_makes_another(user, spwn):
     assert "its image changed" in changed.output
     assert builder.sh("cat /note") == "second"
 
+    def builds_after_gc():
+        user.spwn_env("gc")
+        owner = f"--filter=label=spwn-env.owner={user.owner}"
+        return len(lab.docker("images", "--quiet", owner, "spwn-env/build").split())
+
+    assert builds_after_gc() == 2
+    for each in sessions:
+        each.delete()
+    assert builds_after_gc() == 1
+
 
 def test_a_failed_build_shows_its_end_and_a_terminal_gets_a_bar(user):
     lab.need("plugins")

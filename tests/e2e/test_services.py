@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from spwn_env import host_values
 from spwn_env.providers.docker.endpoint import Endpoint
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.providers.docker.network import ensure
@@ -104,6 +105,7 @@ services:
   db:
     image: {lab.image("postgres")}
     hostname: database
+    environment: [TOKEN]
     volumes: ["shared:/shared"]
     healthcheck: {HEALTHY}
 volumes: {{shared: {{name: fixed}}}}
@@ -131,8 +133,11 @@ volumes: {{shared: {{name: fixed}}}}
 
     (own,) = set(user.objects("container", session.id)) - {service(session, "db")}
     lab.docker("kill", own)
+    (name,) = {path.stem for path in host_values.STORE.glob(f"*{session.id[:8]}*")}
+    (host_values.STORE / name).unlink()  # as a reboot does
     for host in ("localhost", "db"):
         assert sql(session, "select count(*) from made", host) == "0"
+    assert lab.docker("exec", service(session, "db"), "printenv", "TOKEN") == "t0ken-42"
     session.delete()
     assert user.leftovers() == []
 
