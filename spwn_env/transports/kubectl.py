@@ -1,0 +1,155 @@
+"""A namespace of a cluster, and a pod in it. `kubectl` does every login and every request."""
+
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from shlex import join
+from typing import Any
+
+import msgspec
+
+from spwn_env import files, output, process
+from spwn_env.errors import SpwnEnvError, Unreachable, UsageError
+from spwn_env.spec import Frozen, Kubernetes
+from spwn_env.transports import Transport
+
+ANSWER_SECONDS = 9
+_INSTALL = "Install it, in a version within one of your cluster's."
+# The server's other errors, such as a refused login or an overload, say nothing about the request.
+_REFUSALS = ("(Forbidden)", "(NotFound)", "(AlreadyExists)", "(BadRequest)", "is invalid", "denied")
+_REMEDIES = {
+    "quota": "End a session, set `limits` to what the quota allows, or have the quota raised.",
+    "cannot ": "Ask the cluster's administrator for the role in spwn-env's docs/kubernetes.md.",
+    "namespaces ": "Have that namespace created, or set `kubernetes.namespace` to another.",
+}
+
+
+class Refused(SpwnEnvError):
+    """The cluster has understood a request, and says no."""
+
+
+class Cluster(Frozen, frozen=True):
+    """Stored in the record, so that a later `kubectl config use-context` moves no session."""
+
+    kubectl: str
+    kubeconfig: str  # absolute paths, as KUBECONFIG lists them
+    context: str
+    namespace: str
+    server: str
+
+    @classmethod
+    def chosen(cls, settings: Kubernetes) -> "Cluster":
+        """What the user's `kubectl` would use, but for `settings`. It asks no server."""
+        listed = os.environ.get("KUBECONFIG") or str(Path.home() / ".kube/config")
+        kubeconfig = ":".join(os.path.abspath(path) for path in listed.split(":") if path)
+        kubectl = process.require("kubectl", _INSTALL)
+        found = cls(kubectl, kubeconfig, settings.context or "", "", "")._as_configured()
+        return msgspec.structs.replace(found, namespace=settings.namespace or found.namespace)
+
+    def __str__(self) -> str:
+        return f"the namespace {self.namespace} of {self.context}"
+
+    def argv(self, *args: str) -> list[str]:
+        kubectl = self.kubectl
+        if not os.access(kubectl, os.X_OK):
+            kubectl = process.require("kubectl", _INSTALL)
+        # A kuberc file can give any command other defaults, such as a prompt before a delete.
+        env = ["/usr/bin/env", f"KUBECONFIG={self.kubeconfig}", "KUBERC=off"]
+        return [*env, kubectl, f"--context={self.context}", f"--namespace={self.namespace}", *args]
+
+    def hint(self, *args: str) -> str:
+        """The same command, for the user to type."""
+        return f"`{join(['kubectl', '--context', self.context, '-n', self.namespace, *args])}`"
+
+    def attempt(
+        self, *args: str, input: bytes = b"", patience: float = 0
+    ) -> subprocess.CompletedProcess[bytes]:
+        seconds = ANSWER_SECONDS + patience
+        try:
+            return process.run(self.argv(*args), input=input, timeout=seconds, cwd="/")
+        except subprocess.TimeoutExpired:
+            raise self.unreachable(f"no reply within {seconds:.0f} s") from None
+
+    def run(self, *args: str, input: bytes = b"") -> bytes:
+        """Raises Refused or Unreachable."""
+        done = self.attempt(*args, input=input)
+        if done.returncode:
+            raise self.failure(output.harmless(done.stderr))
+        return done.stdout
+
+    def get(self, *args: str) -> Any:
+        """An object or a list, or None when there is no such object."""
+        found = self.run("get", *args, "--ignore-not-found", "--output=json")
+        return msgspec.json.decode(found) if found.strip() else None
+
+    def failure(self, said: str) -> SpwnEnvError:
+        said = _without_logs(said)
+        if said.startswith(("Error from server", "The ")) and any(s in said for s in _REFUSALS):
+            remedy = next(
+                (remedy for sign, remedy in _REMEDIES.items() if sign in said),
+                "Change the config to suit it, or ask the cluster's administrator.",
+            )
+            reason = said.partition('"STDIN": ')[2] or said.removeprefix("Error from server ")
+            return Refused(f"The cluster {self.context} refuses: {reason}", remedy)
+        return self.unreachable(said)
+
+    def unreachable(self, why: str) -> Unreachable:
+        return Unreachable(
+            f"The cluster {self.context} cannot be reached: {_without_logs(why)}",
+            f"Try again when {self.hint('get', 'pods')} works. "
+            "Nothing will run on your machine in the meantime.",
+        )
+
+    def require_same_server(self) -> None:
+        """Tools reuse names such as "default", and another cluster would say the pod is gone."""
+        if (server := self._as_configured().server) != self.server:
+            raise Unreachable(
+                f"The context {self.context} now leads to {server}, and not to {self.server}.",
+                f"Point it back in {self.kubeconfig}. The session stays where it was made.",
+            )
+
+    def _as_configured(self) -> "Cluster":
+        viewed = self.attempt("config", "view", "--minify", "--output=json")
+        if viewed.returncode:
+            said = output.harmless(viewed.stderr).strip().removeprefix("error: ")
+            raise UsageError(
+                f"{self.kubeconfig} gives no cluster to use: {said}",
+                "Set `kubernetes.context` to a name from `kubectl config get-contexts`.",
+            )
+        view = msgspec.json.decode(viewed.stdout)
+        context, cluster = view["contexts"][0], (view.get("clusters") or [{}])[0]
+        if not (server := cluster.get("cluster", {}).get("server")):  # kubectl would try localhost
+            raise UsageError(
+                f"The context {context['name']} names no server.", f"Mend {self.kubeconfig}."
+            )
+        namespace = context["context"].get("namespace") or "default"
+        return Cluster(self.kubectl, self.kubeconfig, context["name"], namespace, server)
+
+
+class KubectlTransport(Transport):
+    def __init__(self, cluster: Cluster, pod: str, container: str) -> None:
+        self.name = f"the pod {pod}"
+        self._cluster, self._pod, self._container = cluster, pod, container
+
+    def argv(self, command: Sequence[str], *, tty: bool = False) -> list[str]:
+        target = [f"--container={self._container}", self._pod]
+        return self._cluster.argv("exec", "-it" if tty else "-i", *target, "--", *command)
+
+    def forwarder(self, ports: Mapping[int, int]) -> list[str]:
+        """A command that leads a loopback port here to each port there."""
+        routes = (f"{here}:{there}" for there, here in ports.items())
+        forward = self._cluster.argv("port-forward", "--address=127.0.0.1", self._pod, *routes)
+        return ["/bin/sh", str(files.PACKAGE / "shell" / "forward.sh"), *forward]
+
+    def unreachable(self, why: str) -> Unreachable:
+        failure = self._cluster.failure(why)
+        cause = f"Could not enter {self.name}: {_without_logs(why)}"
+        return Unreachable(cause, failure.remedy)
+
+
+def _without_logs(said: str) -> str:
+    """kubectl logs each retry, as in "E0102 15:04:05.000 …", and may pass on warnings."""
+    lines = said.strip().splitlines()
+    kept = [line for line in lines if not (line[1:5].isdigit() or line.startswith("Warning: "))]
+    return "\n".join(kept or lines[-1:])[:800]

@@ -1,0 +1,51 @@
+import pytest
+from msgspec.structs import replace
+
+from spwn_env.errors import UsageError
+from spwn_env.providers.kubernetes import manifest
+from spwn_env.spec import Build, Cache, Features, Limits, Mount, Services, Spec
+
+SPEC = Spec(provider="kubernetes", image="debian:12")
+
+
+def pod_of(spec=SPEC, **labels):
+    return manifest.pod("name", spec, manifest.site("/a $(b)/c"), labels, {})
+
+
+@pytest.mark.parametrize(
+    ("change", "cause", "remedy"),
+    [
+        ({"image": None}, "`image`", "push it"),
+        ({"image": None, "build": Build("Dockerfile", ".")}, "`dockerfile`", "push it"),
+        ({"features": Features({"node": {}})}, "features", "push it"),
+        ({"services": Services(("compose.yaml",))}, "`services`", "Deploy them"),
+        ({"allow": ()}, "`network.allow`", "NetworkPolicy"),
+        ({"limits": Limits(pids=9)}, "`limits.pids`", "podPidsLimit"),
+        ({"sandbox": True}, "`local.sandbox`", "Take it out"),
+        ({"mounts": (Mount("/a", "/a"),)}, "`mounts`", "`copy`"),
+        ({"run_args": ("--network=none",)}, "--network=none", "runArgs"),
+    ],
+)
+def test_what_a_pod_cannot_honour_is_refused_with_a_remedy(change, cause, remedy):
+    with pytest.raises(UsageError) as refusal:
+        manifest.require_possible(replace(SPEC, **change))
+    assert cause in refusal.value.cause and remedy in refusal.value.remedy
+
+
+def test_what_a_pod_does_without_is_named():
+    spec = replace(SPEC, user="root", cache=Cache(("lock",)), run_args=("--shm-size=1g",))
+    manifest.require_possible(spec)
+    said = "\n".join(manifest.warnings(spec))
+    assert all(key in said for key in ("`user`", "`setup.inputs`", "`runArgs`"))
+    assert pod_of(spec)["spec"]["securityContext"]["runAsUser"] == 1000
+    assert not list(manifest.warnings(SPEC))
+
+
+def test_any_id_makes_a_valid_label():
+    labels = pod_of(odd="-é a/b_", long="x" * 62 + ".y")["metadata"]["labels"]
+    assert labels == {"odd": "a-b", "long": "x" * 62}
+
+
+def test_the_kubelet_expands_nothing_in_a_command():
+    (init,) = pod_of(replace(SPEC, user="$(HOME)"))["spec"]["initContainers"]
+    assert init["command"][-1] == "$$(HOME)"
