@@ -1,7 +1,6 @@
 # shellcheck shell=bash disable=SC2034
 # A Kubernetes cluster of one node (kubernetes/node.sh), with a kubeconfig for its administrator
 # and one for a user who has no rights. Pods reach the lab's bridge, and no registry.
-optional=yes
 packages="containerd containernetworking-plugins iproute2 openssl runc tini"
 needs="busybox debian"
 
