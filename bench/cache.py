@@ -45,10 +45,10 @@ def many_files(lab):
         return took
 
     name = f"up with {FILES:,} cached files ({FILES * FILE_BYTES // 10**6} MB)"
-    up, run = medians(second_session, lab.docker_run, runs=9)
+    up, run = medians(second_session, lab.docker_run, runs=5)
     yield Row(name, up, "docker run -d --init", run, 2)
     copying = {"SPWN_ENV_SNAPSHOT_MODE": "copy"}
-    up, run = medians(lambda: second_session(copying), run_and_copy, runs=7)
+    up, run = medians(lambda: second_session(copying), run_and_copy, runs=5)
     yield Row("  the same, by copying", up, "docker run + cp -a", run, 1.2)
 
 

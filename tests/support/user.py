@@ -180,6 +180,8 @@ class User:
             for kind, flags in ("container", ["-fv"]), ("network", []), ("volume", ["-f"]):
                 if ids := self.objects(kind):
                     lab.docker(kind, "rm", *flags, *ids, check=False)
+            # Other tests may be using this user's images, so they go when the lab stops.
+            Path(os.environ["LAB"], "home", f"{self.owner}.owner").touch()
         remove_folder(self.root)
 
     def which(self, program):

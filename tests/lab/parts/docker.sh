@@ -47,7 +47,22 @@ start() {
     sed 's,\.[01]/.*,.1,')"
 }
 
+# A user's own engine keeps only the lab's base images.
+remove_images_of_tests() {
+  local file images
+  images=$(
+    docker images --quiet spwn-env-lab/derived
+    for file in "$LAB"/home/*.owner; do
+      docker images --quiet --filter "label=spwn-env.owner=$(basename "$file" .owner)"
+    done
+  )
+  # shellcheck disable=SC2086 # a list of ids
+  [ -z "$images" ] || docker rmi --force $images >/dev/null || true
+}
+
 stop() {
+  if [ -n "${LAB_DOCKER_HOST:-}" ] && ! own_engine; then remove_images_of_tests; fi
+  rm -f "$LAB"/home/*.owner
   if [ -e "/run/netns/$namespace" ]; then ip netns delete "$namespace"; fi
   rm -rf "$PART/data" "$PART/exec" "$LAB/docker.sock"
   mkdir -p "$PART/exec"
