@@ -2,11 +2,13 @@
 
 import fcntl
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent
+_SHORT_WAITS = 100  # two seconds are not worth a message
 
 
 def xdg_dir(variable: str, default: str) -> Path:
@@ -49,19 +51,20 @@ def write_atomically(path: Path, content: bytes | str, mode: int = 0o600) -> Non
 
 
 @contextmanager
-def locked(folder: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
+def locked(
+    folder: Path, *, wait: bool = True, on_wait: Callable[[], None] | None = None
+) -> Iterator[None]:
     """Make `folder` and hold it. Its holder may delete it; the kernel lets go on a kill.
 
     Without `wait`, raises BlockingIOError when another process holds it.
     """
-    operation = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
     while True:
         try:
             handle = os.open(private_dir(folder), os.O_RDONLY)
         except FileNotFoundError:
             continue
         try:
-            fcntl.flock(handle, operation)
+            _take(handle, wait, on_wait)
             held = False
             with suppress(FileNotFoundError):
                 held = os.path.samestat(os.fstat(handle), os.stat(folder))
@@ -70,6 +73,16 @@ def locked(folder: Path, *, shared: bool = False, wait: bool = True) -> Iterator
                 return
         finally:
             os.close(handle)
+
+
+def _take(handle: int, wait: bool, on_wait: Callable[[], None] | None) -> None:
+    for _ in range(_SHORT_WAITS if on_wait else 0):
+        with suppress(BlockingIOError):
+            return fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.02)
+    if on_wait:
+        on_wait()
+    return fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
 
 
 @contextmanager
@@ -96,8 +109,11 @@ def remove_tree(path: Path) -> None:
     path.chmod(0o700)
     for parent, folders, _ in os.walk(path):
         for folder in (Path(parent, name) for name in folders):
-            if not folder.is_symlink():
-                folder.chmod(0o700)
+            try:
+                folder.rmdir()  # an empty one may be root's, as an overlay mount leaves it
+            except OSError:
+                if not folder.is_symlink():
+                    folder.chmod(0o700)
     shutil.rmtree(path)
 
 

@@ -5,11 +5,14 @@ So they are kept in memory (/dev/shm), until `down` or a reboot. macOS has no su
 """
 
 import os
+import re
 import stat
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from shlex import quote
+
+from msgspec.structs import replace
 
 from spwn_env import files, launcher, output, variables
 from spwn_env.agents import agents_in_use
@@ -29,8 +32,9 @@ def remember(session: Session, spec: Spec | None) -> None:
 
 
 def packed(session: Session) -> str:
-    """What is kept, for an engine to hold: its copy outlasts a reboot."""
-    return _pack(_recall(session)).hex()
+    """For a container to hold, as its copy outlasts a reboot: only what the session may read."""
+    granted = _names(replace(session.spec, host_names=()))
+    return _pack({name: value for name, value in _recall(session).items() if name in granted}).hex()
 
 
 def restore(session: Session, from_engine: str) -> None:
@@ -44,7 +48,9 @@ def known(session: Session, spec: Spec) -> dict[str, str]:
         from spwn_env import env_files
 
         host |= env_files.values(spec.env_files)
-    output.hide(host[name] for name in _names(spec) if name in host and _looks_secret(host[name]))
+    output.hide(
+        host[name] for name in _names(spec) if name in host and _looks_secret(name, host[name])
+    )
     return host
 
 
@@ -70,10 +76,11 @@ def literal(spec: Spec, container: Mapping[str, str]) -> dict[str, str]:
 
 
 def secrets(session: Session) -> list[str]:
-    """The values that must not be found in anything that outlives the session."""
-    host = known(session, session.spec)
-    lines = (line for name in _names(session.spec) for line in host.get(name, "").splitlines())
-    return [line for line in lines if _looks_secret(line)]
+    """The values that setup is given, and that must not be found in a snapshot."""
+    host, spec = known(session, session.spec), session.spec
+    given = (name for name in _names(spec) if name in spec.pass_env or name not in _names(None))
+    lines = ((name, line) for name in given for line in host.get(name, "").splitlines())
+    return [line for name, line in lines if _looks_secret(name, line)]
 
 
 def unset(session: Session) -> list[str]:
@@ -107,8 +114,10 @@ def _names(spec: Spec | None) -> list[str]:
     return [*agents, *spec.pass_env, *late, *spec.host_names]
 
 
-def _looks_secret(value: str) -> bool:
-    """Words such as "production", and paths, turn up everywhere."""
+def _looks_secret(name: str, value: str) -> bool:
+    """Regions, words such as "production", bare addresses and paths turn up everywhere."""
+    if name.endswith(("_MODEL", "_REGION")) or re.fullmatch(r"https?://[\w.:-]+/?", value):
+        return False
     is_word = value.isalpha() and value.islower() and len(value) < 12
     return len(value) >= 6 and not is_word and not (value[0] == "/" and os.path.exists(value))
 

@@ -6,10 +6,11 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from spwn_env import files, leases, lifecycle, output
+from spwn_env import approval, config, files, leases, lifecycle, output
 from spwn_env.errors import SpwnEnvError, Unreachable
 from spwn_env.providers.docker import build, container, recovery, snapshots, user_image
 from spwn_env.providers.docker.engine import Engine, EngineError
+from spwn_env.repo import find_repo
 from spwn_env.state import Session, all_sessions, owner_of
 
 WORKSPACE_LABEL = "spwn-env.workspace"
@@ -37,6 +38,17 @@ def on_engines() -> Iterator[Leftover]:
                 yield Leftover(f"the image {tag}", partial(_remove_image, engine, tag))
         except Unreachable as error:
             output.warn(f"{error.cause} It was not searched.")
+
+
+def in_clusters() -> Iterator[Leftover]:
+    from spwn_env.providers import kubernetes
+
+    spec = None
+    with suppress(SpwnEnvError):  # with no session left, only a config can name the cluster
+        repo = find_repo(os.getcwd())
+        found = config.load(repo, preview=True).spec
+        spec = None if approval.pending(repo, found) else found
+    yield from map(Leftover._make, kubernetes.orphans(spec))
 
 
 def unused_snapshots() -> Iterator[Leftover]:

@@ -5,9 +5,10 @@ opens then, or after a kill, waits for the lock and finishes the job.
 """
 
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from msgspec import structs
 
@@ -32,7 +33,9 @@ def up(
     session: Session, request: Request, *, rebuild: bool = False, ask: Ask | None = None
 ) -> None:
     """Make the environment match its config."""
-    with files.locked(session.folder):
+    with _locked(session):
+        if rebuild:  # the way to take a token back
+            host_values.forget(session)
         _open(session, request)
         _up(session, request, rebuild, ask)
 
@@ -65,10 +68,15 @@ def down(session: Session) -> bool:
     return known
 
 
+def _locked(session: Session) -> AbstractContextManager[None]:
+    waiting = f"waiting for another spwn-env that is at work on {session.id}"
+    return files.locked(session.folder, on_wait=lambda: output.say(waiting))
+
+
 @contextmanager
 def _locked_if_known(session: Session) -> Iterator[None]:
     """The lock, without the folder that taking it makes for a session that is not there."""
-    with files.locked(session.folder):
+    with _locked(session):
         try:
             yield
         finally:
@@ -194,7 +202,7 @@ def _create(session: Session, provider: Provider) -> None:
     session.record.stage = "created"
     session.save()
     for name in host_values.unset(session):
-        output.warn(f"{name} is in pass_env, but is not set. Set it, then run `up` again.")
+        output.warn(f"{name} is in pass_env, but is not set. Set it, then run `up --rebuild`.")
 
 
 def _discard(session: Session, provider: Provider, *, keep_data: bool) -> None:
@@ -212,12 +220,13 @@ def _run_pending_steps(session: Session, provider: Provider) -> None:
     _hold_panes(session)
     try:
         for name, step in pending.items():
-            steps.run_inside(session, step, provider.launcher(), values=steps.values_for(session))
+            steps.run_inside(provider, step, values=steps.values_for(session))
             session.record.done.append(name)
             session.save()
     finally:
-        provider.after_steps()
-        session.save()
+        if not isinstance(sys.exception(), Unreachable):
+            provider.after_steps()
+            session.save()
 
 
 def _hold_panes(session: Session) -> None:

@@ -2,12 +2,13 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import get_args
 
 from spwn_env import files, host_values, launcher, output, process
 from spwn_env.errors import SpwnEnvError
+from spwn_env.providers import Provider
 from spwn_env.spec import Command, Phase, Spec, Step
 from spwn_env.state import Session
 
@@ -35,18 +36,17 @@ def run_on_host(session: Session, spec: Spec, worktree: str) -> None:
         _run(session, step, step.commands, dict(os.environ), step.cwd or worktree)
 
 
-def run_inside(
-    session: Session, step: Step, launcher_text: str, *, values: str, cwd: str | None = None
-) -> None:
+def run_inside(provider: Provider, step: Step, *, values: str, cwd: str | None = None) -> None:
     """Run a step through a launcher that panes cannot use yet. `values` is from host_values."""
+    session = provider.session
     script = session.folder / "enter-step"
-    files.write_atomically(script, launcher_text)
+    files.write_atomically(script, provider.launcher())
     enter = ("/bin/sh", str(script), "--pipe", "--cwd", cwd or step.cwd or "", "--")
     env = {**os.environ, "SPWN_ENV_STEP": "1", host_values.VARIABLE: values}
     commands = [(*enter, *command) for command in step.commands]
     if step.phase == "post_attach":
         commands = [(*enter, *_in_background(command)) for command in step.commands]
-    _run(session, step, commands, env, "/")
+    _run(session, step, commands, env, "/", provider.ping)
 
 
 def values_for(session: Session, *, agents: bool = True) -> str:
@@ -59,7 +59,12 @@ def _in_background(command: Command) -> Command:
 
 
 def _run(
-    session: Session, step: Step, commands: Sequence[Command], env: dict[str, str], cwd: str
+    session: Session,
+    step: Step,
+    commands: Sequence[Command],
+    env: dict[str, str],
+    cwd: str,
+    ping: Callable[[], None] | None = None,
 ) -> None:
     output.say(f"running {step.name}")
     started = time.monotonic()
@@ -67,7 +72,9 @@ def _run(
     show = output.write if output.verbose or os.isatty(2) else None
 
     def run_one(command: Command) -> process.Outcome:
-        return process.stream(command, session.log, on_line=show, env=env, cwd=Path(cwd))
+        return process.stream(
+            command, session.log, on_line=show, on_silence=ping, env=env, cwd=Path(cwd)
+        )
 
     if len(commands) == 1:
         outcomes = [run_one(commands[0])]

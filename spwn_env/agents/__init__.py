@@ -17,6 +17,7 @@ class Agent(NamedTuple):
     copied: tuple[str, ...]  # files that the session starts with, and may change for itself
     read_only: tuple[str, ...]  # folders that it can read
     state: tuple[str, ...] = ()  # folders that it shares with the host, where spwn watches
+    programs_in_state: tuple[str, ...] = ()  # the host's agent runs what is in these
 
     @property
     def host_folder(self) -> Path:
@@ -52,6 +53,7 @@ GEMINI = Agent(
     copied=("GEMINI.md", "google_accounts.json", "projects.json", "settings.json"),
     read_only=("commands", "extensions", "skills"),
     state=("tmp",),
+    programs_in_state=("tmp/bin",),
 )
 
 

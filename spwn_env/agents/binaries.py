@@ -19,14 +19,19 @@ class Platform(NamedTuple):
 def on_host(agent: Agent) -> Path | None:
     usual = (Path.home() / ".local/bin" / agent.name, agent.host_folder / "local" / agent.name)
     found = process.find(agent.name) or next(filter(os.path.isfile, usual), None)
-    return Path(found).resolve() if found else None
+    if not found:
+        return None
+    # A version manager's shim (volta, mise) is one program for all tools, told apart by its link.
+    real = Path(found).resolve()
+    is_shim = real.name in ("mise", "volta-shim", "proto-shim", "aqua-proxy", "snap")
+    return Path(found) if is_shim else real
 
 
 def binary_for(agent: Agent, platform: Platform) -> Path | None:
     """The host's own program if it runs there. Else, for a Claude user, the build that does."""
     arch = _ARCHES.get(platform.machine)
     host = on_host(agent)
-    if host and _needs(host) in ((arch, platform.libc), (arch, "none")):
+    if host and not host.is_symlink() and _needs(host) in ((arch, platform.libc), (arch, "none")):
         return host
     if agent is CLAUDE and arch and platform.libc != "none" and (host or claude.is_used()):
         from spwn_env.agents.download import claude_build

@@ -58,7 +58,7 @@ def login_problem(values: Mapping[str, str]) -> str | None:
         return (
             "Claude will be logged out inside: macOS keeps its login in the keychain.\n"
             "Run `claude setup-token`, export the token as CLAUDE_CODE_OAUTH_TOKEN where spwn "
-            "starts, and run `up` again."
+            "starts, and run `spwn-env up --rebuild`."
         )
     return (
         "Claude will be logged out inside: it has no login on this machine.\n"

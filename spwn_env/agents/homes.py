@@ -30,6 +30,9 @@ def furnish(
             source = agent.host_folder / name
             if not (source.is_symlink() and name.endswith("/memory")):  # a session made that link
                 mounts.append(Mount(str(files.private_dir(source)), f"{inside}/{name}"))
+        for name in agent.programs_in_state:
+            source = files.private_dir(agent.host_folder / name)
+            mounts.append(Mount(str(source), f"{inside}/{name}", read_only=True))
         if agent.folder_variable:
             env[agent.folder_variable] = inside
     return mounts, env

@@ -68,6 +68,8 @@ def shell_test() -> str:
     """A shell condition that holds while `share_all` has nothing to do."""
     tests = []
     for agent in filter(_can_link, agents_in_use()):
+        if not shared_folder(agent).is_dir():
+            continue
         host, shared, last_shared = (quote(str(path)) for path in _paths(agent))
         neither = f"{{ [ ! -e {host} ] && [ ! -e {last_shared} ]; }}"
         tests.append(f"{{ [ {host} -ef {shared} ] || {neither}; }}")

@@ -18,7 +18,10 @@ def run(args: argparse.Namespace) -> int:
     found = failed = False
     # Lazily: removing a session frees its snapshot, and that frees the image under it.
     for what, remove in chain(
-        leftovers.of_sessions(), leftovers.unused_snapshots(), leftovers.on_engines()
+        leftovers.of_sessions(),
+        leftovers.unused_snapshots(),
+        leftovers.on_engines(),
+        leftovers.in_clusters(),
     ):
         found = True
         try:

@@ -36,9 +36,10 @@ def run(args: argparse.Namespace) -> int:
         raise
     finally:
         _note_predecessor(session)
+        # Even after a failure: spwn drops these whenever it is given a prefix.
+        if for_spwn and hasattr(session, "record") and session.record.spec:
+            spwn.report_programs(session, stream)
     session.keep()
-    if for_spwn:
-        spwn.report_programs(session, stream)
     if args.json:
         common.print_json(_summary(session))
         return 0

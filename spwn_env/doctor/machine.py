@@ -57,7 +57,10 @@ def sessions(*, search_engines: bool) -> Iterator[Finding]:
     yield Finding("sessions", "ok", ", ".join(f"{n} {s}" for s, n in counts.items()) or "None.")
     for sighting in seen:
         yield from _trouble(sighting)
-    if found := [what for what, _ in (*leftovers.of_sessions(), *leftovers.on_engines())]:
+    if found := [
+        what
+        for what, _ in (*leftovers.of_sessions(), *leftovers.on_engines(), *leftovers.in_clusters())
+    ]:
         yield Finding("leftovers", "warning", "\n".join(found), "Run `spwn-env gc`.")
     else:
         yield Finding("leftovers", "ok", "None.")
@@ -72,7 +75,7 @@ def _trouble(sighting: Sighting) -> Iterator[Finding]:
         yield Finding("sessions", "warning", f"{session.id} {sighting.why}", "Raise limits.memory.")
     changes = session.alerts.read_text().splitlines() if session.alerts.exists() else []
     if sighting.has_record and session.record.repo:
-        changes += tripwire.changes(session, tripwire.touched(session))
+        changes += tripwire.changes(session, tripwire.replaced(session))
     if changes:
         message = "\n  ".join([f"While {session.id} could write them:", *changes])
         remedy = f"If that was not you, undo it. Then delete {session.alerts}."

@@ -73,6 +73,9 @@ class Provider(ABC):
         Returns a `why` when that takes a `start`."""
         return None
 
+    def ping(self) -> None:  # noqa: B027
+        """Called while a step is silent. Raises Unreachable if that is the engine's doing."""
+
     def after_steps(self) -> None:  # noqa: B027
         """Called when setup steps have run, whether or not they passed."""
 

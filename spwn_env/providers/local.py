@@ -60,7 +60,7 @@ class LocalProvider(Provider):
         if spec.sandbox:
             from spwn_env.providers import bubblewrap
 
-            tripwire.report_changes(session, tripwire.touched(session))
+            tripwire.report_changes(session, tripwire.replaced(session))
             session.record.place["sandbox"], sandbox_env = bubblewrap.furnish(session)
             env |= sandbox_env
         env |= host_values.literal(spec, env)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from spwn_env import files, host_values, launcher, output
+from spwn_env import files, host_values, launcher, output, steps
 from spwn_env.agents import homes, login
 from spwn_env.launcher import RUN_INSIDE, SCRIPTS_INSIDE
 from spwn_env.spec import Mount
@@ -25,7 +25,8 @@ def furnish(
     repo, place = session.repo, session.record.place
     git_config = repo.git_config()
     layout = bind.lay_out(repo, git_config)
-    outputs = session.spec.cache.outputs if session.spec.cache else ()
+    cache = session.spec.cache if session.spec.provider == "docker" else None
+    outputs = cache.outputs if cache and steps.named(session.spec, steps.CACHEABLE) else ()
     place["empty_folders"] = [*layout.empty_folders, *outputs]
     rules = git_settings.ignore_rules(git_config, place["empty_folders"])
     launcher.install_scripts(session, {"gitignore": rules})
@@ -40,7 +41,7 @@ def furnish(
             "This repo borrows objects from another, which git inside cannot see.\n"
             "Run `git repack -a -d` and delete objects/info/alternates, or put it in `mounts`."
         )
-    tripwire.arm(session, layout, git_config)
+    tripwire.arm(session, layout, git_config, [os.path.join(repo.worktree, n) for n in outputs])
 
     env = git_settings.variables(git_config, repo.worktree, f"{SCRIPTS_INSIDE}/gitignore")
     of_agents: list[Mount] = []
@@ -84,7 +85,7 @@ def launcher_text(session: Session, part: str, **variables: str) -> str:
 
 
 def remove(session: Session) -> None:
-    tripwire.report_changes(session, tripwire.touched(session))
+    tripwire.report_changes(session, tripwire.replaced(session))
     homes.remove(session)
     if not _worktree_has_other_sessions(session):
         bind.remove_empty_folders(session.repo, session.record.place.get("empty_folders", []))

@@ -57,7 +57,7 @@ if [ "$spwn_mode" = watch ]; then
     spwn_token=$1
 else
     { read -r spwn_time _ </proc/uptime; } 2>/dev/null || spwn_time=$(/bin/date +%s)
-    spwn_token=${spwn_token_prefix-}$$-${spwn_time}x
+    spwn_token=${spwn_token_prefix-}$$-$spwn_tries-${spwn_time}x
 fi
 spwn_claim=$spwn_folder/run/$spwn_token spwn_pipe=$spwn_folder/panes/$spwn_token spwn_verdict=''
 if [ "$spwn_mode" = watch ]; then

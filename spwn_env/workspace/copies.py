@@ -3,6 +3,7 @@
 import glob
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable
 
 from spwn_env import output, process
@@ -32,10 +33,14 @@ def _copy(repo: Repo, name: str) -> None:
     if process.run([*git, "--no-index", asked], cwd=repo.worktree, timeout=10).returncode:
         output.warn(f"{name} was copied, but git does not ignore it. Add it to .gitignore.")
     os.makedirs(os.path.dirname(target), exist_ok=True)
-    if os.path.isdir(source):
-        shutil.copytree(source, target, symlinks=True)
-    else:
-        shutil.copy2(source, target)
+    # Half a copy would pass for the session's own. The draft is where git does not commit it.
+    with tempfile.TemporaryDirectory(prefix="spwn-env-", dir=repo.git_dir) as drafts:
+        draft = os.path.join(drafts, "copy")
+        if os.path.isdir(source):
+            shutil.copytree(source, draft, symlinks=True)
+        else:
+            shutil.copy2(source, draft)
+        shutil.move(draft, target)
 
 
 def _is_plain(root: str, name: str) -> bool:

@@ -17,16 +17,24 @@ from spwn_env.state import Session
 from spwn_env.workspace.bind import Layout
 
 # Everyday work on the host changes these, and none of them runs a program.
-_HARMLESS_KEYS = r"branch\..*\.(merge|rebase|vscode-merge-base)|user\.(name|email)"
+_HARMLESS = (
+    r"branch\..*\.(merge|rebase|vscode-merge-base)\n.*|branch\..*\.(push)?remote\n[\w-]+"
+    r"|user\.(name|email)\n.*"
+)
 
 
-def arm(session: Session, layout: Layout, git_config: Mapping[str, str]) -> None:
+def arm(
+    session: Session, layout: Layout, git_config: Mapping[str, str], outputs: list[str]
+) -> None:
+    """`outputs` are no guards, but their mounts end in the same way."""
     # A folder cannot be replaced without what is in it, and .git/worktrees is touched all the time.
     innermost = [
         path for path in layout.guarded if not any(p.startswith(f"{path}/") for p in layout.guarded)
     ]
     session.record.place["guards"] = {
-        "guarded": innermost,
+        "guarded": [*innermost, *outputs],
+        "outputs": outputs,
+        "folders": {path: os.stat(path).st_ino for path in innermost if os.path.isdir(path)},
         "watched": {path: _changed_at(path) for path in layout.watched},
         "git_config": list(_digests(git_config)),
     }
@@ -57,6 +65,17 @@ def touched(session: Session) -> list[str]:
     since = _changed_at(session.folder / "armed")
     guarded = session.record.place.get("guards", {}).get("guarded", [])
     return [path for path in guarded if not 0 < _changed_at(path) <= since]
+
+
+def replaced(session: Session) -> list[str]:
+    """The best guess at `unmounted`, when there is no mount table to ask."""
+    guards = session.record.place.get("guards", {})
+
+    def is_same_folder(path: str) -> bool:
+        return os.path.isdir(path) and os.stat(path).st_ino == guards["folders"].get(path)
+
+    known = guards.get("exposed", ())
+    return [path for path in touched(session) if path in known or not is_same_folder(path)]
 
 
 def unmounted(paths: Iterable[str], mountinfo: str) -> list[str]:
@@ -96,14 +115,14 @@ def changes(session: Session, exposed: Iterable[str]) -> list[str]:
             keys = (key for mark, key in settings.items() if mark not in guards["git_config"])
             found += [f"git's {re.sub('//[^/]*@', '//', key)} was set" for key in keys]
             guards["git_config"] = list(settings)
-        else:
+        elif path not in guards["outputs"]:
             found += [f"{name} changed" for name in _written_since(path, since)]
     return found
 
 
 def _digests(git_config: Mapping[str, str]) -> dict[str, str]:
     """Settings can hold tokens, so only digests are stored."""
-    risky = (key for key in git_config if not re.fullmatch(_HARMLESS_KEYS, key))
+    risky = (key for key in git_config if not re.fullmatch(_HARMLESS, f"{key}\n{git_config[key]}"))
     return {files.digest(key, git_config[key]): key for key in risky}
 
 

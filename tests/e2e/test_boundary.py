@@ -258,3 +258,37 @@ print("done")"""
     pane = session.pane("python3", "-c", script)
     pane.expect("done")
     assert ("not permitted" in pane.text) == sandbox
+
+
+def test_everyday_changes_on_the_host_raise_no_alarm(user, image):
+    session = start(user, "docker", image)
+    user.git(session.project, "config", "branch.main.remote", "origin")
+    write(session.worktree, {".spwn/new": f'image = "{image}"\nenv.A = "1"'})
+    (session.worktree / ".spwn/new").replace(session.worktree / ".spwn/env.toml")
+    assert "warning" not in session.fire("session-created").check().output
+
+
+def test_a_value_that_is_refused_or_taken_back_is_nowhere_inside(user, image):
+    session = start(user, "docker", image, agent_bin="/opt/agent")
+    config, env = session.worktree / ".spwn/env.toml", {"ANTHROPIC_API_KEY": "k3y-one", "X": SECRET}
+    approved = config.read_text()
+    config.write_text(f'{approved}\npass_env = ["X"]')
+    assert not session.fire("session-created", env=env).ok
+    assert session.values["execBin"] == "/opt/agent"
+    config.write_text(approved)
+
+    def inside():
+        return lab.docker("inspect", session.container) + session.sh("env")
+
+    lab.docker("rm", "--force", session.container)
+    assert "k3y-one" in session.sh("env")
+    assert SECRET not in inside()
+    assert SECRET.encode().hex() not in inside()
+    user.spwn_env("up", "--rebuild", cwd=session.worktree)
+    assert "k3y-one" not in inside()
+
+
+def test_programs_among_an_agents_shared_state_are_read_only(user, image):
+    (user.home / ".gemini").mkdir()
+    start(user, "docker", image).run("sh", "-c", "cd ~/.gemini/tmp; touch bin/rg chat", check=False)
+    assert sorted(path.name for path in (user.home / ".gemini/tmp").rglob("*")) == ["bin", "chat"]

@@ -182,3 +182,25 @@ def test_tools_that_setup_puts_on_the_logins_path_are_found(user, spwn, image):
     repo = project(user, image, run, [])
     for _ in range(2):
         assert spwn.create(repo).sh("command -v tool").endswith("/t/tool")
+
+
+def test_an_output_that_the_host_made_again_is_mounted_again(user, spwn, image):
+    session = spwn.create(project(user, image))
+    (session.worktree / "deps").rmdir()
+    write(session.worktree, {"deps/for-macos": ""})
+    listed = session.run("ls", "deps")
+    assert (listed.stdout, "warning" in listed.stderr) == ("stamp\n", False)
+
+
+def test_a_setup_that_rewrites_its_lockfile_is_not_repeated(user, spwn, image):
+    session = spwn.create(project(user, image, f"echo 2 >lock; {STAMP}"))
+    session.fire("session-created").check()
+    assert runs(user) == 1
+
+
+def test_down_after_the_engine_was_pruned(user, spwn, image):
+    session = spwn.create(project(user, image))
+    lab.docker("rm", "--force", "--volumes", session.container)
+    lab.docker("rmi", f"spwn-env/snapshot:{snapshots(user)[0].name}")
+    session.delete()
+    assert user.leftovers() == []

@@ -194,7 +194,7 @@ def test_relayed_output_stays_ours(user, spwn, image, repo):
         repo, {"setup": script, ".spwn/env.toml": f'image = "{image}"\nsetup.run = "./setup"'}
     )
     session = spwn.create(repo, check=False)
-    assert sorted(session.values) == ["exec", "execHeadless"]
+    assert (session.values["execShell"], "execBin" in session.values) == ("/bin/bash", False)
     assert "/enter " in session.values["exec"]
     assert "exit code 7" in session.created.panel
     assert "the cause" in session.created.panel

@@ -53,6 +53,7 @@ def create(provider: "DockerProvider", base: Image) -> Image:
         snapshot, image = next((pair for pair in finished if pair[1]), (None, None))
         if is_new := snapshot is None:
             snapshot, image = _make(provider, base, key)
+            _note_inputs(session)  # `npm install` and the like rewrite their lockfile
         if snapshot:
             snapshot.use(own)
     if snapshot:
@@ -107,7 +108,7 @@ def _make(
                 files.remove_tree(snapshot.folder)
     output.warn(
         f"Setup is not cached: it writes a passed variable's value to {refused.read_text()}."
-        "\nHave that file name the variable, or remove the file at the end of setup."
+        "\nRemove that file at the end of setup, or move a value that is no secret to [env]."
     )
     return None, None
 
@@ -126,7 +127,7 @@ def _set_up(provider: "DockerProvider", base: Image, snapshot: Snapshot) -> None
     values = steps.values_for(session, agents=False)
     for step in steps.named(session.spec, steps.CACHEABLE).values():
         cwd = _portable(session, step.cwd or worktree)
-        steps.run_inside(session, step, provider.launcher(), values=values, cwd=cwd)
+        steps.run_inside(provider, step, values=values, cwd=cwd)
 
 
 def _commit(provider: "DockerProvider", base: Image, snapshot: Snapshot) -> Image:
@@ -161,7 +162,6 @@ def _file_with_a_secret(provider: "DockerProvider", base: Image) -> str | None:
 
 def _key(session: Session, base: Image, engine: str) -> str:
     spec, cache = session.spec, _cache(session)
-    inputs = session.record.made_from["setup inputs"] = inputs_digest(session.repo, cache)
     commands = [
         (step.commands, _portable(session, step.cwd or session.repo.worktree))
         for step in steps.named(spec, steps.CACHEABLE).values()
@@ -171,7 +171,12 @@ def _key(session: Session, base: Image, engine: str) -> str:
     # By repo, so that a repo that the user does not trust cannot fill the cache for another.
     where = (session.repo.common_dir, engine, str(files.cache_dir()))
     described = msgspec.json.encode([commands, variables, setting, where], order="sorted")
-    return files.digest(base.tag, inputs, described)
+    return files.digest(base.tag, _note_inputs(session), described)
+
+
+def _note_inputs(session: Session) -> str:
+    session.record.made_from["setup inputs"] = inputs_digest(session.repo, _cache(session))
+    return session.record.made_from["setup inputs"]
 
 
 def _portable(session: Session, folder: str) -> str:

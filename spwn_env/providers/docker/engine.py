@@ -50,6 +50,7 @@ class Engine:
     def __init__(self, at: Endpoint, program: str | None = None) -> None:
         self.endpoint = at
         self._program = program
+        self._way_out = ""
 
     @classmethod
     def current(cls) -> "Engine":
@@ -59,7 +60,9 @@ class Engine:
     def of(cls, session: Session) -> "Engine":
         """The engine that `pin` recorded."""
         place = session.record.place
-        return cls(msgspec.convert(place["endpoint"], Endpoint), place.get("docker"))
+        engine = cls(msgspec.convert(place["endpoint"], Endpoint), place.get("docker"))
+        engine._way_out = f"\nIf that engine is gone for good, delete {session.folder}."
+        return engine
 
     def pin(self, session: Session) -> None:
         session.record.place["endpoint"] = msgspec.to_builtins(self.endpoint)
@@ -200,7 +203,8 @@ class Engine:
         except (OSError, IndexError, ValueError):
             raise Unreachable(
                 f"Docker is not running at {self.endpoint.host}.",
-                "Start it, then try again. Nothing will run on your machine in the meantime.",
+                "Start it, then try again. Nothing will run on your machine in the meantime."
+                + self._way_out,
             ) from None
 
     @contextmanager

@@ -12,14 +12,24 @@ from spwn_env.spec import Mount
 from spwn_env.state import Session
 
 
-def reclaim(engine: Engine, session: Session, image: str, repo: Repo | None, *folders: str) -> None:
-    """Without this, `git worktree remove` and the host's next commit fail."""
+def reclaim(
+    engine: Engine,
+    session: Session,
+    image: str,
+    repo: Repo | None,
+    *folders: str,
+    only_roots: bool = False,
+) -> None:
+    """Without this, `git worktree remove` and the host's next commit fail.
+
+    While the session lives, `only_roots` spares a service's files in the worktree.
+    """
     uid = os.getuid()
     of_root, of_others = ["-user", "0"], ["!", "-user", str(uid)]
     wanted = dict.fromkeys(folders, of_others)
     if repo:  # other people's files in a main checkout are not the container's doing
         wanted |= {repo.worktree: of_others, repo.common_dir: of_root}
-        wanted |= {repo.worktree: of_root} if repo.git_dir == repo.common_dir else {}
+        wanted |= {repo.worktree: of_root} if only_roots or repo.git_dir == repo.common_dir else {}
     roots = [
         root for root, test in wanted.items() if uid and os.path.isdir(root) and _has(root, test)
     ]

@@ -50,7 +50,7 @@ class DockerProvider(Provider):
 
     def create(self) -> None:
         session, spec = self.session, self.session.spec
-        tripwire.report_changes(session, tripwire.touched(session))
+        tripwire.report_changes(session, tripwire.replaced(session))
         image = self.box.image()
         if spec.cache and steps.named(spec, steps.CACHEABLE):
             from spwn_env.providers.docker import cached_setup
@@ -68,7 +68,7 @@ class DockerProvider(Provider):
         restart = bool(touched and self.box.inspect().status == "running" and self.box.is_idle())
         restart = restart or self._folders_were_replaced()
         if restart or not (found and found["State"]["Running"]):
-            tripwire.report_changes(self.session, touched)
+            tripwire.report_changes(self.session, tripwire.replaced(self.session))
             self._make_mounts(self.furnish(self._image))  # their sources may be gone
         self.box.start(restart=restart)
 
@@ -79,21 +79,25 @@ class DockerProvider(Provider):
         login.share_all()
         exposed = tripwire.touched(session)
         if exposed:
-            table = self.box.engine.run("exec", self.box.name, "cat", "/proc/self/mountinfo")
+            table = self.box.sh(self._image.facts.user, "cat /proc/self/mountinfo")
             exposed = tripwire.unmounted(exposed, os.fsdecode(table))
         tripwire.report_changes(session, exposed)
         if not exposed:
             tripwire.settle(session)
         elif not session.open_panes() and self.box.is_idle():
-            return f"lost its guard on {exposed[0]}, which the host replaced"
+            return f"lost its mount on {exposed[0]}, which the host replaced"
         elif session.record.place["guards"].get("exposed") != exposed:
             session.record.place["guards"]["exposed"] = exposed
             session.save()
             output.warn(
-                f"The host replaced {', '.join(exposed)}, so the session can write there.\n"
-                "The guard comes back once nothing runs inside, or with `spwn-env up --rebuild`."
+                f"The host replaced {', '.join(exposed)}, which ended our mount on it.\n"
+                "Until that is back, the session sees the host's own and can change it. "
+                "It comes back once nothing runs inside, or with `spwn-env up --rebuild`."
             )
         return None
+
+    def ping(self) -> None:
+        self.box.engine.ping()
 
     def after_steps(self) -> None:
         """Setup may have added to the login's PATH, and left files of root's."""
@@ -113,7 +117,7 @@ class DockerProvider(Provider):
 
         session, image = self.session, self._image
         if self.steps_can_be_root:
-            reclaim(self.box.engine, session, image.tag, session.repo, *folders)
+            reclaim(self.box.engine, session, image.tag, session.repo, *folders, only_roots=True)
 
     def destroy(self, *, keep_data: bool) -> None:
         from spwn_env.providers.docker.ownership import reclaim
@@ -199,9 +203,7 @@ class DockerProvider(Provider):
 
     def _folder_ids(self) -> list[int]:
         session, ids = self.session, []
-        outputs = session.spec.cache.outputs if session.spec.cache else ()
-        in_worktree = (Path(session.repo.worktree, name) for name in ("", *outputs))
-        for folder in (*in_worktree, session.run_dir, session.scripts_dir):
+        for folder in (Path(session.repo.worktree), session.run_dir, session.scripts_dir):
             with suppress(OSError):
                 ids.append(os.stat(folder).st_ino)
         return ids
