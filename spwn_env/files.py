@@ -52,19 +52,24 @@ def write_atomically(path: Path, content: bytes | str, mode: int = 0o600) -> Non
 
 @contextmanager
 def locked(
-    folder: Path, *, wait: bool = True, on_wait: Callable[[], None] | None = None
+    folder: Path,
+    *,
+    shared: bool = False,
+    wait: bool = True,
+    on_wait: Callable[[], None] | None = None,
 ) -> Iterator[None]:
     """Make `folder` and hold it. Its holder may delete it; the kernel lets go on a kill.
 
     Without `wait`, raises BlockingIOError when another process holds it.
     """
+    operation = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
     while True:
         try:
             handle = os.open(private_dir(folder), os.O_RDONLY)
         except FileNotFoundError:
             continue
         try:
-            _take(handle, wait, on_wait)
+            _take(handle, operation, on_wait)
             held = False
             with suppress(FileNotFoundError):
                 held = os.path.samestat(os.fstat(handle), os.stat(folder))
@@ -75,14 +80,14 @@ def locked(
             os.close(handle)
 
 
-def _take(handle: int, wait: bool, on_wait: Callable[[], None] | None) -> None:
-    for _ in range(_SHORT_WAITS if on_wait else 0):
-        with suppress(BlockingIOError):
-            return fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        time.sleep(0.02)
+def _take(handle: int, operation: int, on_wait: Callable[[], None] | None) -> None:
     if on_wait:
+        for _ in range(_SHORT_WAITS):
+            with suppress(BlockingIOError):
+                return fcntl.flock(handle, operation | fcntl.LOCK_NB)
+            time.sleep(0.02)
         on_wait()
-    return fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    return fcntl.flock(handle, operation)
 
 
 @contextmanager
