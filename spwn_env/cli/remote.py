@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     if args.action == "keep":
         from spwn_env.providers.synced import keeper
 
-        keeper.start(provider)
-    elif session.record.stage == "created" and provider.inspect_machine().status == "running":
+        return 0 if keeper.start(provider) else 1
+    if session.record.stage == "created" and provider.inspect_machine().status == "running":
         provider.sync()
     return 0

@@ -21,7 +21,8 @@ spwn_call_keeper() {
         fi
         # Until the keeper has opened its end, `sleep` holds it, which puts a limit on the wait.
         # shellcheck disable=SC2094
-        exec 6<>"$spwn_pipe.replies" 5<"$spwn_pipe.replies"
+        [ -p "$spwn_pipe.replies" ] && command exec 6<>"$spwn_pipe.replies" 5<"$spwn_pipe.replies" ||
+            return
         PATH=$spwn_path sleep "$spwn_patience" >&6 2>&6 4>&- 5<&- &
         exec 6>&-
         { echo "$spwn_token" 1<>"$spwn_folder/keeper/bell"; } 2>/dev/null

@@ -144,6 +144,7 @@ class SshTransport(Transport):
             plain = self._options("ControlMaster=no", "ControlPersist=no", "LogLevel=ERROR")
             why = self._log_in([*plain, "--", self.name, "true"]) or why
         if why:
+            files.remove_tree(self.sockets)
             raise self.unreachable(why)
 
     def _log_in(self, argv: list[str]) -> str | None:

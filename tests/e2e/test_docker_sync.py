@@ -66,3 +66,5 @@ def test_claude_finishes_a_turn(user, spwn, image, model_api, request, over_ssh)
     session.run("claude", "-p", plan.prompt, *options)
     assert (session.worktree / "where").read_text() == f"{session.worktree}\n"
     assert plan.answer in session.transcript().read_text()
+    kinds = lab.docker("inspect", "--format={{range .Mounts}}{{.Type}} {{end}}", name_of(session))
+    assert sorted(kinds.split()) == ["volume" if over_ssh else "bind", "volume", "volume"]

@@ -26,6 +26,7 @@ RC_FILES = {
     "fish": (".config/fish/config.fish", "set -x PATH $PATH /from/rc"),
     "tcsh": (".tcshrc", "setenv PATH ${PATH}:/from/rc"),
 }
+LACKING = "PATH=$HOME/lack:$PATH; [[ $ZSH_EXECUTION_STRING != *sftp-server* ]] || exit 1"
 
 
 @pytest.fixture(scope="module")
@@ -169,6 +170,12 @@ def test_claude_finishes_a_turn_there_and_its_edit_arrives_first(session, model_
     assert any({plan.name, fork.name} <= set(words_of(body)) for _, body in model_api.requests)
 
 
+def test_claude_reaches_its_prompt_with_no_dialog(user, servers, model_api):
+    (user.bin / "claude").symlink_to(lab.claude())
+    env = {**model_api.claude_env, "CLAUDE_CODE_OAUTH_TOKEN": DUMMY_KEY}
+    create(user, servers, env=env).pane("claude").expect_screen(r"for shortcuts|shift\+tab")
+
+
 def words_of(request):
     return json.dumps(request).replace('"', " ").replace("\\", " ").split()
 
@@ -298,6 +305,25 @@ def test_a_pane_sleeps_through_a_silent_link_and_ends_with_a_dead_one(user, serv
     assert "sleep 986" in "".join(servers.processes())
     wire.mend()
     lab.eventually(lambda: "sleep 986" not in "".join(servers.processes()))
+
+
+def test_with_neither_perl_nor_sftp_and_a_down_under_an_open_pane(user, servers):
+    servers.sh(
+        'cd; mkdir -p lack; ln -sf /bin/false lack/perl; echo "$1" >.zshenv',
+        LACKING,
+        user="zsh-user",
+    )
+    shutil.copy("/bin/echo", user.bin / "codex")
+    write(user.home, {".codex/config.toml": ""})
+    session = create(user, servers, shell="zsh")
+    assert session.run("codex", "arrived").stdout == "arrived\n"
+    pane = session.pane("sh", "-c", "sleep 1; touch polled; sleep 985")
+    lab.eventually((session.worktree / "polled").exists, timeout=10)
+    control = control_socket(session)
+    user.spwn_env("down", session.id)
+    assert pane.wait() == 255
+    lab.eventually(lambda: not processes_here(session, control), "the end of our processes here")
+    assert user.leftovers() == [] and "sleep 985" not in "".join(servers.processes())
 
 
 def test_work_is_kept_there_when_the_worktree_is_gone(user, servers):

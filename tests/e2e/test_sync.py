@@ -2,14 +2,19 @@
 
 import os
 import random
+import select
 import shutil
 import subprocess
 import sys
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from spwn_env.errors import SpwnEnvError, Unreachable
+from spwn_env.files import PACKAGE
 from spwn_env.launcher import shell_source
+from spwn_env.providers.synced.lookout import Lookout
 from spwn_env.transports.local import LocalTransport
 from spwn_env.workspace.sync import engine
 from tests.support.pair import Pair, commit, contents, git, new_repo
@@ -191,6 +196,58 @@ def test_an_emptied_remote_is_filled_again(pair, wipe):
     assert pair.said("remote copy was")
 
 
+def test_a_wipe_that_is_caught_half_way_deletes_nothing(pair, monkeypatch):
+    before, rest = contents(pair.host), [pair.remote / "b", pair.remote / "src/c"]
+    (pair.remote / "a").unlink()
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: rest and rest.pop().unlink())
+    monkeypatch.setattr(engine, "time", clock)
+    assert pair.in_step() == before
+
+
+@pytest.mark.parametrize("option", ["--depth=1", "--filter=blob:none", "unborn"])
+def test_a_repository_with_little_or_no_past(make_pair, option):
+    pair = make_pair()
+    commit(pair.main, {"b": "later"})
+    git(pair.main, "config", "uploadpack.allowFilter", "true")
+    pair.host = pair.root / "clone"
+    if option == "unborn":
+        git(pair.root, "init", "-q", pair.host)
+    else:
+        git(pair.root, "clone", "-q", option, f"file://{pair.main}", pair.host)
+    pair.in_step()
+    made = commit(pair.remote, {"new": "1"})
+    pair.in_step()
+    assert git(pair.host, "rev-parse", "HEAD") == made
+    assert git(pair.host, "status", "-s") == ""
+    git(pair.remote, "fsck")
+
+
+def test_the_watcher_wakes_for_synced_folders_alone(pair):
+    (pair.remote / "build").mkdir()
+    lookout, script = Lookout(), str(PACKAGE / "shell/watch.pl")
+
+    def wakes(patience):
+        lookout.looked()
+        lookout.watch(LocalTransport(), script, [str(pair.root / "far/store"), str(pair.remote)])
+        if woke := bool(select.select([lookout], [], [], patience)[0]):
+            lookout.hear()
+        return woke
+
+    def rests():
+        return any(not wakes(0.4) for _ in range(5))
+
+    assert wakes(10) and rests()
+    write(pair.remote, {"build/output": "ignored"})
+    assert not wakes(0.2)
+    (pair.remote / "new/folder").mkdir(parents=True)
+    assert wakes(10) and rests()
+    write(pair.remote, {"new/folder/file": "1"})
+    assert wakes(10) and rests()
+    write(pair.remote, {"src/c": "2"})
+    assert wakes(10)
+    lookout.stop()
+
+
 def test_moving_everything_is_no_wipe(pair):
     subprocess.run("mkdir new && mv a b src new", shell=True, cwd=pair.remote, check=True)
     assert pair.in_step().keys() == {".gitignore", "new/a", "new/b", "new/src/c"}
@@ -317,8 +374,11 @@ far.communicate()
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_random_edits_on_both_sides_over_a_failing_link_are_never_lost(make_pair, seed):
+def test_random_edits_on_both_sides_over_a_failing_link_are_never_lost(
+    make_pair, seed, monkeypatch
+):
     """Each edit writes a new word. A word may vanish only when someone deletes it."""
+    monkeypatch.setattr(engine, "_SETTLE_SECONDS", 0)
     rng, link = random.Random(seed), Cuttable()
     pair = make_pair({"keep": "", "f0": LINES, "d/f1": LINES}, transport=link)
     pair.sync()

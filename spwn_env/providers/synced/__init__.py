@@ -4,7 +4,6 @@ A subclass gives a transport and says how its machine comes and goes. The sync, 
 agents and their transcripts are the same for all.
 """
 
-import os
 import socket
 import time
 from abc import abstractmethod
@@ -16,7 +15,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from spwn_env import host_values, launcher, output
-from spwn_env.errors import Lost, SpwnEnvError, Unreachable
+from spwn_env.errors import Lost, SpwnEnvError
 from spwn_env.providers import Observation, Provider
 from spwn_env.providers.synced import control, notices
 from spwn_env.providers.synced.site import Site, token_prefix
@@ -152,17 +151,14 @@ class SyncedProvider(Provider):
         notices.show(self.session)
 
     def destroy(self, *, keep_data: bool) -> None:
-        control.stop(self.session)
-        if site := Site.of(self.session):
-            try:
-                self._empty(site, keep_data)
-            except (SpwnEnvError, OSError) as error:
-                if not (keep_data and self.files_outlive_machine):
-                    raise self._kept(site, error) from None
-            finally:
-                notices.show(self.session)
-        self.remove_machine(keep_data=keep_data)
-        self.disconnect()
+        from spwn_env.providers.synced.removal import bring_work_home
+
+        with control.barred(self.session):
+            bring_work_home(self, keep_data=keep_data)
+            self.remove_machine(keep_data=keep_data)
+            self.disconnect()
+            if not keep_data and self.session.record.place.pop("site", None):
+                self.session.save()
 
     def launcher(self) -> str:
         site = Site.of(self.session)
@@ -191,51 +187,14 @@ class SyncedProvider(Provider):
                 urls[str(port)] = f"http://127.0.0.1:{probe.getsockname()[1]}"
         self.session.record.ports = urls
 
-    def _empty(self, site: Site, keep_data: bool) -> None:
-        """End the session's processes, and bring their work here."""
-        from spwn_env.providers.synced.link import Link
-
-        status = self.inspect_machine().status
-        if status != "running" and keep_data and self.files_outlive_machine:
-            return
-        if status == "stopped":
-            self.start_machine()
-        elif status != "running" and not self.recover_machine():
-            return
-        with Link(self.session, Shell(self.transport)) as link:
-            reap = ["sh", "-c", launcher.shell_source("reap.sh"), "sh", token_prefix(self.session)]
-            link.shell.run(f"{join(reap)} || :")
-            if link.shell.run(
-                f"[ ! -d {quote(site.work)} ] || ls -A {quote(site.work)} | head -n 1"
-            ):
-                link.sync(only_for_news=True, last=True)
-            if unread := link.files.unreadable:
-                raise SpwnEnvError(f"{unread[0]} cannot be read there.", "Change its mode.")
-            link.shell.run(join(["rm", "-rf", site.scripts, f"{site.root}/run"]))
-            if not keep_data:
-                self.remove_files(link.shell, site)
-
-    def _kept(self, site: Site, error: SpwnEnvError | OSError) -> SpwnEnvError:
-        from spwn_env.cli import explain
-
-        self.disconnect()
-        failure, again = explain(error), f"`spwn-env down {quote(self.session.id)}`"
-        where = self.describe_copy(site)
-        cause = f"{failure.cause}\nThe copy may hold work that is not here, so it stays: {where}."
-        if isinstance(error, Unreachable):
-            return Unreachable(
-                cause,
-                f"Run {again} when it answers. If it never will, delete {self.session.folder}.",
-            )
-        return SpwnEnvError(
-            cause,
-            f"{failure.remedy} Or take what you need and empty that folder. Then run {again}.",
-        )
-
     def _write_scripts(self, shell: Shell, site: Site, facts: "Facts") -> None:
         from spwn_env.providers.synced import furnish
 
         ours = {"DISABLE_AUTOUPDATER": "1"} if self.session.record.place.get("agents") else {}
+        if self.session.record.ports:
+            from spwn_env.providers.docker.ports import variables
+
+            ours |= variables(self.session)
         furnish.write_scripts(self.session, shell, site, facts, ours | self.variables())
 
     def _keep(self) -> None:
@@ -248,10 +207,8 @@ class SyncedProvider(Provider):
             while not _listens(here) and time.monotonic() < deadline:
                 time.sleep(0.02)
             if not _listens(here):
-                output.warn(f"Port {port} is not forwarded yet. See {self._keeper_log()}.")
-
-    def _keeper_log(self) -> str:
-        return os.path.join(control.folder_of(self.session), "log")
+                log = control.folder_of(self.session) / "log"
+                output.warn(f"Port {port} is not forwarded yet. {log} may say why.")
 
 
 def _listens(port: int) -> bool:

@@ -3,7 +3,8 @@
 import os
 import signal
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from spwn_env import files, process
@@ -28,6 +29,21 @@ def start(session: Session) -> None:
     if not is_running(session):
         command = [*process.own_command(), "remote", "keep", "--", str(session.folder)]
         process.run(command, timeout=60, cwd="/")
+
+
+@contextmanager
+def barred(session: Session) -> Iterator[None]:
+    """Stop the keeper, and let no open pane start another."""
+    folder = folder_of(session)
+    with ExitStack() as held:
+        for _ in range(3):
+            stop(session)
+            with suppress(BlockingIOError):
+                held.enter_context(files.locked(folder, wait=False))
+                break
+        for name in ("pid", "bell"):
+            (folder / name).unlink(missing_ok=True)
+        yield
 
 
 def stop(session: Session) -> None:

@@ -29,9 +29,10 @@ LINK_LOST = 255  # as ssh has it; 125 would say that the command did not run
 _LINGER_SECONDS = 600
 
 
-def start(provider: SyncedProvider) -> None:
-    """Return once a keeper listens, leaving one in the background if there was none."""
-    folder = files.private_dir(control.folder_of(provider.session))
+def start(provider: SyncedProvider) -> bool:
+    """Leave a keeper in the background, if there is none. False while that is barred."""
+    session, folder = provider.session, control.folder_of(provider.session)
+    folder.mkdir(mode=0o700, exist_ok=True)
     os.closerange(3, 256)
     lock = os.open(folder, os.O_RDONLY)
     for _ in range(20):  # `is_running` holds it for a moment
@@ -40,14 +41,16 @@ def start(provider: SyncedProvider) -> None:
             break
         time.sleep(0.01)
     else:
-        return
+        return (folder / "bell").exists()
+    if not session.load() or "site" not in session.record.place:
+        return False  # `down` held the lock
     for name in ("pid", "bell"):
         (folder / name).unlink(missing_ok=True)
     os.mkfifo(folder / "bell", 0o600)
     bell = os.open(folder / "bell", os.O_RDWR)
     if child := os.fork():
         files.write_atomically(folder / "pid", f"{child}\n")
-        return
+        return True
     os.setsid()
     os.chdir("/")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

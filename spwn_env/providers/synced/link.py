@@ -70,6 +70,13 @@ class Link:
                 self._agent_files.send_logins()
         return changed or bool(captured)
 
+    def retire(self, *, forget_the_past: bool) -> None:
+        """No sync follows this, but a last one; and with no past, that one deletes nothing here,
+        however much of the copy a killed `down` has removed."""
+        doomed = ["store/identity"] * forget_the_past + ["scripts", "run"]
+        with files.locked(self._session.folder / "link"):
+            self.shell.run(join(["rm", "-rf", *(f"{self._site.root}/{name}" for name in doomed)]))
+
     def stage(self, token: str, cwd: str, size: str, command: Sequence[str]) -> None:
         """Leave a command for enter.sh."""
         session = self._session

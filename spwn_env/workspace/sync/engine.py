@@ -27,7 +27,7 @@ from spwn_env.workspace.sync.merge import Merge, looks_emptied
 from spwn_env.workspace.sync.worktree import Worktree
 
 _ROUNDS = 6
-_MANY_DELETIONS = 10
+_SETTLE_SECONDS = 0.2
 _TIDY_BYTES = 128 << 20
 
 
@@ -149,18 +149,7 @@ class Sync:
 
     def _pull_files(self, view: View, repos: dict[str, RepoView]) -> None:
         known = self._ledger
-        changes = self._fetch(view.tree)
-        # Half of an `rm -rf` cannot be told from an edit, so let it finish.
-        for _ in range(50):
-            if sum(change.new is None for change in changes) < _MANY_DELETIONS:
-                break
-            time.sleep(0.2)
-            later, earlier = parse_view(self._remote.call("survey")), view
-            if later.identity != known.identity:
-                raise ScriptFailed(self._remote.shell.transport.name, 1, "its copy went away")
-            view, changes = later, self._fetch(later.tree)
-            if not any(c.new is None for c in self._store.changes(earlier.tree, later.tree)):
-                break
+        tree, changes = self._settled_changes(view.tree)
         refill = []
         if any(change.new is None for change in changes) and looks_emptied(
             self._store.files(known.trees.remote), changes
@@ -180,9 +169,23 @@ class Sync:
         if merge.present:
             self._store.stage(merge.present.items(), self._null)
         whole = known.trees.host == known.trees.remote and len(merge.taken) == len(changes)
-        host = view.tree if whole else self._edited(known.trees.host, merge.taken + refill)
-        known.trees = Trees(host, view.tree)
+        host = tree if whole else self._edited(known.trees.host, merge.taken + refill)
+        known.trees = Trees(host, tree)
         self._save()
+
+    def _settled_changes(self, tree: str) -> tuple[str, list[Change]]:
+        """Half of an `rm -rf` cannot be told from an edit, so wait until the deleting stops."""
+        changes, deleted, deadline = self._fetch(tree), 0, time.monotonic() + 60
+        while (now := sum(change.new is None for change in changes)) > deleted:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(_SETTLE_SECONDS)
+            later, deleted = parse_view(self._remote.call("survey")), now
+            if later.identity != self._ledger.identity:
+                raise ScriptFailed(self._remote.shell.transport.name, 1, "its copy went away")
+            if later.tree != tree:
+                tree, changes = later.tree, self._fetch(later.tree)
+        return tree, changes
 
     def _fetch(self, tree: str) -> list[Change]:
         with TemporaryFile(dir=self._folder) as pack:

@@ -28,8 +28,7 @@ class History:
     ) -> None:
         self.folder, self.repo = folder, repo
         self._remote, self._name, self._report = remote, name, report
-        self.config = repo.git_config()
-        self.git = Git.of_user(repo.git_dir, repo.worktree, self.config)
+        self._read_config()
         self.branch = DETACHED
         self.refs: dict[str, str] = {}  # the shared branch, and those that it is compared with
 
@@ -63,6 +62,7 @@ class History:
         self, view: RepoView, known: Refs, objections: Callable[["History", str], list[str]]
     ) -> None:
         """`objections` names the protected paths that a commit would change."""
+        self._read_config()  # for filters that were added since
         moved = {ref: oid for ref, oid in view.refs.items() if known.remote.get(ref) != oid}
         if view.busy and DETACHED in moved:
             del moved[DETACHED]  # a step of a rebase
@@ -144,6 +144,10 @@ class History:
         known.branch = self.branch
         known.host = dict(self.refs)
         known.remote |= moved
+
+    def _read_config(self) -> None:
+        self.config = self.repo.git_config()
+        self.git = Git.of_user(self.repo.git_dir, self.repo.worktree, self.config)
 
     def _take(
         self, oid: str, known: Refs, objections: Callable[["History", str], list[str]]
