@@ -11,7 +11,7 @@ from spwn_env.errors import SpwnEnvError, Unreachable
 from spwn_env.providers.docker import build, container, recovery, snapshots, user_image
 from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.repo import find_repo
-from spwn_env.state import Session, all_sessions, owner_of
+from spwn_env.state import Session, all_sessions, loaded_sessions, owner_of
 
 WORKSPACE_LABEL = "spwn-env.workspace"
 
@@ -85,11 +85,8 @@ def _is_locked(session: Session) -> bool:
 
 
 def _engines() -> list[Engine]:
-    engines = []
-    for session in all_sessions():
-        with suppress(SpwnEnvError):
-            if session.load() and "endpoint" in session.record.place and session.record.spec:
-                engines += [] if session.spec.ssh else [Engine.of(session)]
+    here = (s for s in loaded_sessions() if s.record.spec and not s.spec.ssh)
+    engines = [Engine.of(session) for session in here if "endpoint" in session.record.place]
     with suppress(SpwnEnvError):
         current = Engine.current()
         host = current.endpoint.host

@@ -15,11 +15,13 @@ class Recipe(NamedTuple):
 
 _NODE = ("package.json", ".npmrc", "pnpm-workspace.yaml", ".yarnrc.yml")
 _PIP = "python3 -m venv .venv && .venv/bin/pip install -r requirements.txt"
+# Left to itself, pnpm in a session would want a store of its own, in the worktree.
+_PNPM = "pnpm config set --global store-dir ~/.pnpm-store && pnpm install --frozen-lockfile"
 _POETRY = "POETRY_VIRTUALENVS_IN_PROJECT=true poetry install"
 # Of each language, the first that is found.
 _LANGUAGES = (
     (
-        Recipe("pnpm-lock.yaml", "pnpm install --frozen-lockfile", _NODE, ("node_modules",)),
+        Recipe("pnpm-lock.yaml", _PNPM, _NODE, ("node_modules",)),
         Recipe("yarn.lock", "yarn install --frozen-lockfile", _NODE, ("node_modules",)),
         Recipe("package-lock.json", "npm ci", _NODE, ("node_modules",)),
     ),

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -155,6 +156,14 @@ def all_sessions() -> list[Session]:
     """Every session of this user, not yet loaded."""
     folders = sorted(sessions_dir().iterdir()) if sessions_dir().is_dir() else []
     return [Session(folder) for folder in folders if folder.is_dir()]
+
+
+def loaded_sessions() -> Iterator[Session]:
+    """Those whose record this release can read."""
+    for session in all_sessions():
+        with suppress(SpwnEnvError):
+            if session.load():
+                yield session
 
 
 def owner_of(state: Path) -> str:

@@ -7,10 +7,9 @@ from collections.abc import Callable
 import msgspec
 
 from spwn_env import launcher, output
-from spwn_env.errors import SpwnEnvError
 from spwn_env.hosts import spwn
 from spwn_env.repo import find_repo, worktree_root
-from spwn_env.state import Request, Session, all_sessions, worktree_id
+from spwn_env.state import Request, Session, loaded_sessions, worktree_id
 
 
 def find_session(id: str | None) -> Session:
@@ -24,7 +23,7 @@ def find_session(id: str | None) -> Session:
     worktree = find_repo(os.getcwd()).worktree
     own = Session.named(worktree_id(worktree))
     if not own.folder.exists():  # spwn may have made one, under an id of its own
-        wanted = [s for s in all_sessions() if _loads(s) and s.record.request.folder == worktree]
+        wanted = [s for s in loaded_sessions() if s.record.request.folder == worktree]
         if len(wanted) == 1:
             return wanted[0]
     return own
@@ -51,10 +50,3 @@ def print_json(value: object) -> None:
 def _ask_on_terminal(question: str) -> bool:
     print(output.harmless(question), "[y/N] ", end="", file=sys.stderr, flush=True)
     return sys.stdin.readline().strip().lower() in ("y", "yes")
-
-
-def _loads(session: Session) -> bool:
-    try:
-        return session.load()
-    except SpwnEnvError:
-        return False

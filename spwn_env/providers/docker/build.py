@@ -97,7 +97,7 @@ def labels(session: Session, kind: str, what: str) -> list[str]:
 
 def unused_images(engine: Engine) -> list[str]:
     """The tags of this user's builds that a newer one has replaced, and that no session needs."""
-    records = [each.record for each in state.all_sessions() if each.load()]
+    records = [each.record for each in state.loaded_sessions()]
     needed = {image for record in records for image in record.made_from.values()}
     owner = f"spwn-env.owner={state.owner_of(files.state_dir())}"
     seen, unused = set(), []

@@ -110,8 +110,8 @@ def _relay_in(engine: Engine, image: str) -> str | None:
 
 def _of_other_sessions(session: Session) -> set[int]:
     """A stopped session holds no port, but wants its own back."""
-    others = (each for each in state.all_sessions() if each.folder != session.folder)
-    return {route.outside for each in others if each.load() for route in routes(each)}
+    others = (each for each in state.loaded_sessions() if each.folder != session.folder)
+    return {route.outside for each in others for route in routes(each)}
 
 
 def _is_free(port: int) -> bool:

@@ -64,9 +64,11 @@ class DockerProvider(Provider):
 
     def start(self) -> None:
         found = self._restore_values()
-        touched = tripwire.touched(self.session)
-        restart = bool(touched and self.box.inspect().status == "running" and self.box.is_idle())
-        restart = restart or self._folders_were_replaced()
+        restart = self._folders_were_replaced() or bool(
+            tripwire.touched(self.session)
+            and self.box.inspect().status == "running"
+            and self._is_idle()
+        )
         if restart or not (found and found["State"]["Running"]):
             tripwire.report_changes(self.session, tripwire.replaced(self.session))
             self._make_mounts(self.furnish(self._image))  # their sources may be gone
@@ -84,7 +86,7 @@ class DockerProvider(Provider):
         tripwire.report_changes(session, exposed)
         if not exposed:
             tripwire.settle(session)
-        elif not session.open_panes() and self.box.is_idle():
+        elif self._is_idle():
             return f"lost its mount on {exposed[0]}, which the host replaced"
         elif session.record.place["guards"].get("exposed") != exposed:
             session.record.place["guards"]["exposed"] = exposed
@@ -184,6 +186,9 @@ class DockerProvider(Provider):
         session.record.place["image"] = msgspec.to_builtins(image)
         env = {**session.record.place["env"], **self.box.environment(image)}
         shared_files.write_scripts(session, env, inside=True)
+
+    def _is_idle(self) -> bool:
+        return not self.session.open_panes() and self.box.is_idle()
 
     def _restore_values(self) -> Any:
         """After a reboot only the container has the host's values. Returns the container."""
