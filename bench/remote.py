@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench.paired import Row, medians, paired
 from tests.support import sshd
-from tests.support.lab import eventually
+from tests.support.lab import claude, eventually
 from tests.support.targets.ssh import folder_of
 
 FILES = 10_000
@@ -23,8 +23,6 @@ def measure(lab):
         with sshd.started() as servers:
             yield from rows(lab, servers)
     finally:
-        from tests.support.lab import claude
-
         (lab.user.bin / "claude").symlink_to(claude())
 
 
@@ -61,7 +59,7 @@ def rows(lab, servers):
     with session.pane("sh", "-c", EDITOR) as pane:
         pane.expect("ready")
         yield Row("ssh: an edit there, until it is here", edit_delay(session, pane), target=1000)
-        time.sleep(35)  # until the keeper takes the session to be idle
+        time.sleep(2)
         here, there = idle_load(session, servers)
         yield Row("ssh: an idle pane, here", here, target=20, unit="ms of CPU a second")
         yield Row("  and there", there, target=20, unit="ms of CPU a second")

@@ -1,10 +1,12 @@
 """Called for synced sessions: `sync` by a hook before spwn commits, `keep` by a launcher."""
 
 import argparse
+from contextlib import suppress
 from pathlib import Path
 
+from spwn_env import files
 from spwn_env.cli import common
-from spwn_env.providers import kind_of, provider_for
+from spwn_env.providers import provider_for
 from spwn_env.state import Session
 
 
@@ -15,8 +17,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     session = Session(args.folder) if args.folder else common.find_session(None)
-    spec = session.record.spec if session.load() else None
-    if spec is None or kind_of(spec) in ("docker", "local") or "site" not in session.record.place:
+    place = session.record.place if session.load() and session.record.spec else {}
+    if "guards" in place and args.action == "sync":  # spwn is about to run git in a bound worktree
+        from spwn_env.workspace import tripwire
+
+        # It saves the record. An `up` that holds the lock reports the same.
+        with suppress(BlockingIOError), files.locked(session.folder, wait=False):
+            if session.load():
+                tripwire.report_changes(session, tripwire.replaced(session))
+    if "site" not in place:
         return int(args.action == "keep")
 
     from spwn_env.providers.synced import SyncedProvider

@@ -123,6 +123,9 @@ class DockerSyncProvider(SyncedProvider):
     def remove_machine(self, *, keep_data: bool) -> None:
         self._box().remove(keep_data=keep_data)
 
+    def ping(self) -> None:
+        self._box().engine.ping()
+
     def disconnect(self) -> None:
         if self.session.spec.ssh:
             transport_of(self.session, self.session.spec).disconnect()

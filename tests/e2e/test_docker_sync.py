@@ -18,6 +18,7 @@ echo work >nested/file && git add {HOOK} && git commit -qm Hook"""
 
 def test_only_files_and_commits_come_back(user, spwn, image):
     config = {"image": image, "workspace": "sync", "ports": [8000]}
+    (user.home / ".gemini").mkdir()
     session = spwn.create(user.repo(config, {".gitignore": "built\n"}, approve=True))
     assert session.sh('test -e "$1" || echo unseen', session.project / ".git") == "unseen"
     said = session.run("sh", "-c", TAMPER).stderr
@@ -25,6 +26,10 @@ def test_only_files_and_commits_come_back(user, spwn, image):
     session.turn()
     assert user.git(session.worktree, "show", "HEAD:nested/file") == "work"
     assert not (session.worktree / HOOK).exists() and not (user.home / "ran").exists()
+
+    session.sh("cd ~/.gemini && mkdir -p tmp/bin tmp/chats && touch tmp/bin/rg tmp/chats/one")
+    state = user.home / ".gemini/tmp"
+    assert (state / "chats/one").exists() and not (state / "bin").exists()
 
     session.sh("touch built")
     user.spwn_env("up", "--rebuild", "--id", session.id, cwd=session.worktree)

@@ -120,6 +120,7 @@ class SyncedProvider(Provider):
             with Link(session, shell) as link:
                 link.sync()
         homes.warn_of_gaps(host_values.resolve(session))
+        control.stop(session)  # an open pane may have started one from the half-made record
         self._keep()
 
     def start(self) -> None:
@@ -128,6 +129,7 @@ class SyncedProvider(Provider):
         self.session.save()
         if (seen := self.inspect()).status == "missing":
             raise Lost(f"it {seen.why}", "Try again.")
+        control.stop(self.session)  # as in `create`
         self._keep()
 
     def refresh(self) -> None:
@@ -204,11 +206,12 @@ class SyncedProvider(Provider):
         control.start(self.session)
         deadline = time.monotonic() + 10
         for port, here in self.ports.items():
-            while not _listens(here) and time.monotonic() < deadline:
+            while not _listens(here):
+                if time.monotonic() > deadline:
+                    log = control.folder_of(self.session) / "log"
+                    output.warn(f"Port {port} is not forwarded yet. {log} may say why.")
+                    break
                 time.sleep(0.02)
-            if not _listens(here):
-                log = control.folder_of(self.session) / "log"
-                output.warn(f"Port {port} is not forwarded yet. {log} may say why.")
 
 
 def _listens(port: int) -> bool:

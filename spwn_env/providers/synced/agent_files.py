@@ -19,6 +19,7 @@ from spwn_env.agents import CLAUDE, agents_in_use, claude
 from spwn_env.providers.synced.site import Site
 from spwn_env.state import Session
 from spwn_env.transports.shell import Reply, ScriptFailed, Shell
+from spwn_env.workspace.sync.guard import Guard
 
 _RECENT_TRANSCRIPTS = 3  # sent unasked, for `claude --continue`
 _OVERLAP = 256  # bytes read again, to tell a transcript that grew from one that was rewritten
@@ -62,12 +63,15 @@ class AgentFiles:
         self._memory = projects / claude.slug(session.repo.main) / "memory"
         self._logins: dict[str, Path] = {}
         self._states: dict[str, Path] = {}
+        programs = []
         for agent in agents_in_use():
             folder = site.agent_folder(agent.name)
+            programs += [f"{folder}/{name}" for name in agent.programs_in_state]
             self._logins[f"{folder}/{agent.login}"] = agent.host_folder / agent.login
             self._states |= {
                 f"{folder}/{name}": (agent.host_folder / name).resolve() for name in agent.state
             }
+        self._programs = Guard("/", programs, [])
 
     def start_listing(self) -> Reply:
         places = join([self._projects, *self._states, *self._logins])
@@ -151,6 +155,8 @@ class AgentFiles:
     def _host_path(self, path: str) -> Path | None:
         """The remote names the path, and may name only those below these few folders."""
         if any(part in ("", ".", "..") for part in path.split("/")[1:]) or "\0" in path:
+            return None
+        if self._programs.protects(path):
             return None
         if path.startswith(f"{self._projects}/"):
             rest = path.removeprefix(f"{self._projects}/").partition("/")[2]
