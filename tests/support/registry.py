@@ -53,6 +53,8 @@ class Registry(ThreadingHTTPServer):
 
 
 class _Front(BaseHTTPRequestHandler):
+    default_request_version = "HTTP/1.0"  # containerd tries TLS first, and needs a status line
+
     def do_GET(self):
         if "/manifests/" in self.path and self.server.faults > 0:
             self.server.faults -= 1

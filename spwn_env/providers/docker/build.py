@@ -6,8 +6,7 @@ from typing import Any
 
 from spwn_env import files, host_values, output, process, state, variables
 from spwn_env.errors import SpwnEnvError
-from spwn_env.providers.docker import build_inputs
-from spwn_env.providers.docker.build_progress import progress
+from spwn_env.providers.docker import build_inputs, progress
 from spwn_env.providers.docker.container import CACHE_LABEL
 from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.spec import Build, Spec
@@ -161,7 +160,7 @@ def _run(
     words += [f"--target={build.target}"] if build.target else []
     words += [f"--cache-from={image}" for image in build.cache_from]
     words += [*(options or ()), *build.options, "--", build.context]
-    with progress(what) as on_line:
+    with progress.of_build(what) as on_line:
         outcome = engine.stream(words, session.log, on_line=on_line, env=env)
         if outcome.code and "buildx component is missing" in outcome.tail:
             output.warn("Docker's buildx plugin is missing, so this build has no BuildKit.")

@@ -10,8 +10,7 @@ from pathlib import Path
 import msgspec
 
 from spwn_env import files, host_values, process
-from spwn_env.providers.docker import build, build_inputs
-from spwn_env.providers.docker.build_progress import progress
+from spwn_env.providers.docker import build, build_inputs, progress
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.spec import Spec
 from spwn_env.state import Session
@@ -83,7 +82,7 @@ def _run_cli(
     ]
     own = {"DOCKER_CONFIG": engine.endpoint.config_dir, "TMPDIR": str(workspace)}
     env = engine.environment({**host, **own, "BUILDKIT_PROGRESS": "plain"})
-    with progress(_WHAT) as on_line:
+    with progress.of_build(_WHAT) as on_line:
         outcome = process.stream(
             argv, session.log, on_line=on_line, on_silence=engine.ping, env=env, cwd=workspace
         )

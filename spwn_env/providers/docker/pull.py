@@ -2,11 +2,9 @@
 
 import queue
 import re
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from typing import Any
 
 import tenacity
@@ -14,6 +12,7 @@ from docker.errors import DockerException
 
 from spwn_env import output
 from spwn_env.errors import SpwnEnvError
+from spwn_env.providers.docker import progress
 from spwn_env.providers.docker.engine import Engine
 
 _LASTING = "not found|unknown|denied|unauthorized|auth|invalid|no matching|x509|no space"
@@ -48,14 +47,15 @@ def pull(engine: Engine, image: str) -> None:
 
 def _pull_once(engine: Engine, image: str) -> None:
     layers: dict[str, tuple[int, int]] = {}
-    with _progress(image) as show:
+    with progress.shown() as show:
         for event in _events(engine, image):
             if "error" in event:
                 raise _Failed(event["error"])
             detail = event.get("progressDetail") or {}
             if event.get("status") == "Downloading" and detail.get("total"):
                 layers[event["id"]] = detail.get("current", 0), detail["total"]
-                show(*map(sum, zip(*layers.values(), strict=True)))
+                done, total = map(sum, zip(*layers.values(), strict=True))
+                show(done, total, f"{output.size(done)} of {output.size(total)}")
 
 
 def _events(engine: Engine, image: str) -> Iterator[dict[str, Any]]:
@@ -85,24 +85,3 @@ def _events(engine: Engine, image: str) -> Iterator[dict[str, Any]]:
         last_heard = time.monotonic()
         yield event
     raise _Failed("it stalled")
-
-
-@contextmanager
-def _progress(image: str) -> Iterator[Callable[..., None]]:
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import Progress
-
-        with Progress(console=Console(stderr=True), transient=True) as bar:
-            task = bar.add_task("pulling", total=None)
-            yield lambda done, total: bar.update(task, completed=done, total=total)
-        return
-    last_line = time.monotonic()
-
-    def show(done: int, total: int) -> None:
-        nonlocal last_line
-        if time.monotonic() - last_line > 5:
-            output.say(f"pulling {image}: {done / 1e6:.0f} of {total / 1e6:.0f} MB")
-            last_line = time.monotonic()
-
-    yield show
