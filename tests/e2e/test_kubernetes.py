@@ -13,7 +13,7 @@ from tests.support import lab
 from tests.support.cluster import Namespace
 from tests.support.model_api import DUMMY_KEY
 from tests.support.spwn import Spwn
-from tests.support.user import write
+from tests.support.user import User, write
 
 SECRET = "a-secret-4711"
 PEOPLE = "lab.invalid/people:1"  # it has the users first (1000) and second (1234)
@@ -30,10 +30,31 @@ def create(namespace, *, env=None, **config):
 
 @pytest.fixture
 def namespace(user):
-    """With no agent to copy into each pod."""
-    (user.bin / "claude").unlink()
-    user.env["PATH"] = f"{user.bin}:{lab.value('kubernetes', 'LAB')}/bin:/usr/bin:/bin"
-    return Namespace(user)
+    return Namespace(user, agent=False)
+
+
+@pytest.fixture(scope="module")
+def doomed():
+    """Sessions that cannot start, by the reason that each must give. Some wait half a minute for
+    help to come, so they do that while other tests run."""
+    with User() as user, ThreadPoolExecutor(8) as pool:
+        plain, tight, closed = Namespace(user), Namespace(user), Namespace(user)
+        tight.kubectl("create", "quota", "small", "--hard=requests.memory=100Mi")
+        lab.eventually(lambda: "used" in tight.kubectl("get", "quota", "small", "-ojson"))
+        closed.kubectl("delete", "rolebinding", "spwn-env")
+        repos = {
+            "Insufficient nvidia.com/gpu": repo_for(plain, kubernetes={"gpus": 1}),
+            "connection refused": repo_for(plain, image="127.0.0.1:1/image:1"),
+            "image cannot be pulled": repo_for(plain, image="No::Name"),
+            "has no git": repo_for(plain, image="lab.invalid/busybox:1"),
+            'Set user = "1234"': repo_for(plain, image=PEOPLE, user="second"),
+            "exceeded quota: small": repo_for(tight, limits={"memory": "1g"}),
+            'cannot get resource "pods"': repo_for(closed),
+            "kubectl config get-contexts": repo_for(plain, kubernetes={"context": "typo"}),
+        }
+        start = Spwn(user).create
+        attempts = {why: pool.submit(start, repo, check=False) for why, repo in repos.items()}
+        yield (plain, tight), attempts
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +63,7 @@ def shared(module_user):
 
 
 @pytest.fixture(scope="module")
-def session(shared):
+def session(shared, doomed):
     tolerations = 'kubernetes.tolerations = [{ key = "agents", operator = "Exists" }]'
     write(shared.user.home, {".config/spwn-env/config.toml": tolerations})
     return create(
@@ -161,6 +182,12 @@ def test_a_pod_deleted_under_an_open_pane(namespace):
     lab.eventually((session.worktree / "synced").exists)
     namespace.kubectl("delete", "pod", namespace.pod(session), "--now")
     assert pane.wait() == 255 and "ended before the command did" in pane.text
+
+    # Its absence counts only if the context still leads to the same address.
+    before = namespace.kubeconfig.read_text()
+    namespace.kubeconfig.write_text(before.replace(":6443", ":6443/"))
+    assert "now leads to" in session.run("true", check=False).stderr
+    namespace.kubeconfig.write_text(before)
     assert session.sh("cat in-the-grace-period synced | wc -l") == "2"
 
     namespace.kubectl("exec", namespace.pod(session), "--", "touch", session.worktree / "late")
@@ -168,28 +195,12 @@ def test_a_pod_deleted_under_an_open_pane(namespace):
     assert (session.worktree / "late").exists() and not namespace.pods()
 
 
-def test_a_pod_that_cannot_start_says_why_and_is_not_left_behind(namespace, user):
-    tight, closed = Namespace(user), Namespace(user)
-    tight.kubectl("create", "quota", "small", "--hard=requests.memory=100Mi")
-    lab.eventually(lambda: "used" in tight.kubectl("get", "quota", "small", "-ojson"))
-    closed.kubectl("delete", "rolebinding", "spwn-env")
-    cases = {
-        "Insufficient nvidia.com/gpu": (namespace, {"kubernetes": {"gpus": 1}}),
-        "connection refused": (namespace, {"image": "127.0.0.1:1/image:1"}),
-        "image cannot be pulled": (namespace, {"image": "No::Name"}),
-        "has no git": (namespace, {"image": "lab.invalid/busybox:1"}),
-        'Set user = "1234"': (namespace, {"image": PEOPLE, "user": "second"}),
-        "exceeded quota: small": (tight, {"limits": {"memory": "1g"}}),
-        'cannot get resource "pods"': (closed, {}),
-        "kubectl config get-contexts": (namespace, {"kubernetes": {"context": "typo"}}),
-    }
-    spwn = Spwn(user)
-    repos = (repo_for(where, **config) for where, config in cases.values())
-    with ThreadPoolExecutor(len(cases)) as pool:
-        sessions = pool.map(lambda repo: spwn.create(repo, check=False), repos)
-    for reason, session in zip(cases, sessions, strict=True):
-        assert not session.created.ok and reason in session.created.panel, session.created.panel
-    assert not namespace.pods() and not tight.pods()
+def test_a_pod_that_cannot_start_says_why_and_is_not_left_behind(doomed):
+    namespaces, attempts = doomed
+    for reason, attempt in attempts.items():
+        created = attempt.result().created
+        assert not created.ok and reason in created.panel, created.panel
+    assert not any(namespace.pods() for namespace in namespaces)
 
 
 @pytest.mark.timeout(400)

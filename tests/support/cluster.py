@@ -13,7 +13,8 @@ IMAGE = "lab.invalid/debian:1"
 
 
 class Namespace:
-    def __init__(self, user):
+    def __init__(self, user, *, agent=True):
+        """With `agent`, each pod takes some seconds more, to be given its copy of Claude Code."""
         self.user, self.name = user, f"test-{uuid.uuid4().hex[:8]}"
         self._admin = lab.value("kubernetes", "LAB_KUBERNETES_ADMIN")
         (role,) = re.findall(
@@ -33,6 +34,9 @@ class Namespace:
         developer = Path(lab.value("kubernetes", "LAB_KUBERNETES_USER")).read_text()
         write(user.root, {self.kubeconfig.name: developer})
         user.env["KUBECONFIG"] = str(self.kubeconfig)
+        if not agent:
+            (user.bin / "claude").unlink()
+            user.env["PATH"] = f"{user.bin}:{lab.value('kubernetes', 'LAB')}/bin:/usr/bin:/bin"
 
     def config(self, **more):
         settings = {"namespace": self.name, **more.pop("kubernetes", {})}

@@ -7,7 +7,7 @@ class Kubernetes(Target):
 
     def __init__(self, user, request):
         super().__init__(user, request)
-        self.namespace = Namespace(user)
+        self.namespace = Namespace(user, agent=False)
 
     def config(self):
         return self.namespace.config()

@@ -23,6 +23,8 @@ enter_cgroups() {
   while read -r folder _ path; do
     mkdir -p "$folder$path/$cgroup"
     if [ -e "$folder/cpuset.cpus" ]; then cp "$folder$path"/cpuset.{cpus,mems} "$folder$path/$cgroup/"; fi
+    # By default the whole cluster would weigh as much as one of the clients that wait for it.
+    if [ -e "$folder/cpu.shares" ]; then echo 20480 >"$folder$path/$cgroup/cpu.shares"; fi
     echo $$ >"$folder$path/$cgroup/cgroup.procs"
   done < <(hierarchies)
 }
