@@ -73,3 +73,11 @@ def test_claude_finishes_a_turn(user, spwn, image, model_api, request, over_ssh)
     assert plan.answer in session.transcript().read_text()
     kinds = lab.docker("inspect", "--format={{range .Mounts}}{{.Type}} {{end}}", name_of(session))
     assert sorted(kinds.split()) == ["volume" if over_ssh else "bind", "volume", "volume"]
+
+
+def test_the_turn_hook_only_warns_for_a_bound_worktree(user, spwn, image):
+    session = spwn.create(user.repo({"image": image}))
+    env = session.hook_variables("session-turn")
+    assert user.spwn_env("remote", "sync", env=env).output == ""
+    user.git(session.worktree, "config", "core.fsmonitor", "false-monitor")
+    assert "core.fsmonitor" in user.spwn_env("remote", "sync", env=env).stderr
