@@ -3,7 +3,7 @@ and its fields are a stored format: add them with a default, and never rename on
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 Command = tuple[str, ...]
 Phase = Literal[
@@ -26,6 +26,11 @@ class Mount(Frozen, frozen=True):
     read_only: bool = False
     kind: Literal["bind", "volume", "tmpfs"] = "bind"
     private: bool = False  # a volume of this session alone, which `down` removes
+
+    def in_home(self, home: str) -> "Mount":
+        """With a target's `~` filled in."""
+        is_in_home = self.target == "~" or self.target.startswith("~/")
+        return structs.replace(self, target=home + self.target[1:]) if is_in_home else self
 
 
 class Build(Frozen, frozen=True):

@@ -217,9 +217,7 @@ class DockerSyncProvider(SyncedProvider):
         return homes.programs(binaries.Platform(facts.machine, facts.libc), facts.programs)
 
     def _placed(self, mount: Mount, home: str) -> Mount:
-        if mount.target == "~" or mount.target.startswith("~/"):
-            return replace(mount, target=home + mount.target[1:])
-        return replace(mount, target=self.site().path_of(self.session, mount.target))
+        return replace(mount, target=self.site().path_of(self.session, mount.target)).in_home(home)
 
     def _sees_the_hosts_files(self, spec: Spec) -> bool:
         return spec.ssh is None and Engine.of(self.session).endpoint.host.startswith("unix://")

@@ -105,8 +105,6 @@ def _worktree_has_other_sessions(session: Session) -> bool:
 
 def _placed(session: Session, mount: Mount, home: str) -> Mount:
     target, second_path = mount.target, session.spec.workspace_folder
-    if target == "~" or target.startswith("~/"):
-        target = home + target[1:]
-    elif second_path and target.startswith(f"{second_path}/"):
+    if second_path and target.startswith(f"{second_path}/"):
         target = session.repo.worktree + target[len(second_path) :]
-    return replace(mount, target=target)
+    return replace(mount, target=target).in_home(home)

@@ -8,6 +8,7 @@ import msgspec
 
 from spwn_env import files, launcher
 from spwn_env.errors import UsageError
+from spwn_env.probe import parse
 from spwn_env.providers.docker import container
 from spwn_env.providers.docker.container import CACHE_LABEL, Container
 from spwn_env.providers.docker.engine import Engine, EngineError
@@ -16,7 +17,6 @@ from spwn_env.state import Session
 FACTS_LABEL = "spwn-env.facts"
 BASE_LABEL = "spwn-env.base"
 UID_LABEL = "spwn-env.uid"
-_OF_THE_SHELL = ("_", "HOSTNAME", "OLDPWD", "PS1", "PWD", "SHLVL", "TERM", "SPWN_ENV_PATH")
 
 
 class Facts(msgspec.Struct):
@@ -64,19 +64,9 @@ def probe(engine: Engine, name: str, facts: Facts) -> Facts:
     """`facts`, with what a running container has now."""
     script = launcher.shell_source("probe.sh")
     printed = engine.run("exec", f"--user={facts.user}", name, "/bin/sh", "-c", script)
-    _, *sections = printed.decode(errors="replace").split("\0spwn-env\0")
-    found, plain, login = (_variables(section) for section in [*sections, "", ""][:3])
-    path = ":".join(filter(None, [login.get("PATH"), plain.get("PATH")]))
-    env = {name: value for name, value in login.items() if plain.get(name) != value}
-    env["PATH"] = ":".join(dict.fromkeys(path.split(":")))
-    return msgspec.structs.replace(
-        facts,
-        shell=found.pop("shell"),
-        machine=found.pop("machine"),
-        libc=found.pop("libc"),
-        programs=found,
-        login_env={name: value for name, value in env.items() if name not in _OF_THE_SHELL},
-    )
+    found = parse(printed)._asdict()
+    del found["plain_env"]
+    return msgspec.structs.replace(facts, **found)
 
 
 def _derive(
@@ -112,8 +102,3 @@ def _derive(
     finally:
         container.remove(engine, session, name)
     return Image(tag, facts)
-
-
-def _variables(text: str) -> dict[str, str]:
-    entries = (entry.partition("=") for entry in text.split("\0"))
-    return {name: value for name, equals, value in entries if equals}

@@ -13,12 +13,12 @@ from typing import NamedTuple
 from spwn_env import files, host_values, launcher, output, variables
 from spwn_env.agents import CLAUDE, Agent, agents_in_use, binaries, claude
 from spwn_env.errors import UsageError
+from spwn_env.probe import parse
 from spwn_env.providers.synced.site import Site, token_prefix
 from spwn_env.state import Session
 from spwn_env.transports import Transport
 from spwn_env.transports.shell import ScriptFailed, Shell, assignments
 
-_OF_A_SHELL = ("_", "HOSTNAME", "LS_COLORS", "OLDPWD", "PS1", "PWD", "SHLVL", "TERM")
 _OLDEST_GIT = (2, 25)
 
 
@@ -51,20 +51,11 @@ def probe(session: Session, shell: Shell) -> Facts:
     # Tagged, so that `down` also ends whatever the user's rc files start.
     tagged = ["env", f"SPWN_ENV_PANE={token_prefix(session)}probe"]
     printed = shell.run(join([*tagged, "sh", "-c", launcher.shell_source("probe.sh")]) + " || :")
-    _, *sections = os.fsdecode(printed).split("\0spwn-env\0")
-    found, plain, login = (
-        dict(entry.split("=", 1) for entry in section.split("\0") if "=" in entry)
-        for section in [*sections, "", "", ""][:3]
-    )
-    home = plain.get("HOME", "/")
-    folders = f"{login.get('PATH', '')}:{plain.get('PATH', '')}:{home}/.local/bin".split(":")
-    added = {k: v for k, v in login.items() if plain.get(k) != v and k not in _OF_A_SHELL}
-    added["PATH"] = ":".join(dict.fromkeys(filter(None, folders)))
-    platform = binaries.Platform(found.pop("machine", ""), found.pop("libc", "none"))
-    best_shell = found.pop("shell", "/bin/sh")
-    if best_shell.endswith(("/nologin", "/false")):  # a user from LDAP has no line in /etc/passwd
-        best_shell = plain.get("SHELL", "/bin/sh")
-    return Facts(home, best_shell, platform, found, plain, added)
+    found = parse(printed)
+    home = found.plain_env.get("HOME", "/")
+    login_env = found.login_env | {"PATH": f"{found.login_env['PATH']}:{home}/.local/bin"}
+    platform = binaries.Platform(found.machine, found.libc)
+    return Facts(home, found.shell, platform, found.programs, found.plain_env, login_env)
 
 
 def send_programs(
