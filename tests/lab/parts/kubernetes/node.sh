@@ -24,7 +24,7 @@ enter_cgroups() {
     mkdir -p "$folder$path/$cgroup"
     if [ -e "$folder/cpuset.cpus" ]; then cp "$folder$path"/cpuset.{cpus,mems} "$folder$path/$cgroup/"; fi
     # By default the whole cluster would weigh as much as one of the clients that wait for it.
-    if [ -e "$folder/cpu.shares" ]; then echo 20480 >"$folder$path/$cgroup/cpu.shares"; fi
+    if [ -e "$folder/cpu.shares" ]; then echo 6144 >"$folder$path/$cgroup/cpu.shares"; fi
     echo $$ >"$folder$path/$cgroup/cgroup.procs"
   done < <(hierarchies)
 }
