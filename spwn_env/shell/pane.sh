@@ -87,8 +87,8 @@ fi
 PATH=$spwn_path mkfifo "$spwn_pipe" || spwn_revive "$@"
 # shellcheck disable=SC2094
 exec 4<>"$spwn_pipe" 5<"$spwn_pipe"
-# In a session of its own, the watcher outlives a kill of the pane's whole process group.
-eval "exec $spwn_detach"' /bin/sh "$0" --watch "$spwn_token"' <&5 4>&- 5<&- >/dev/null 2>&1 &
+# As an orphan in a session of its own, the watcher outlives a kill of the pane's group or tree.
+(eval "exec $spwn_detach"' /bin/sh "$0" --watch "$spwn_token"' <&5 4>&- 5<&- >/dev/null 2>&1 &)
 exec 5<&-
 
 spwn_attempt "$@"

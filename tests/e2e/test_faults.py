@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -226,3 +227,18 @@ def test_a_hook_of_the_users_own_never_leaves_the_session_on_the_host(user, spwn
     user.commit(repo, {hook: f"#!/bin/sh\nspwn-env up {flag}"})
     result = spwn.create(repo, check=False).run("printenv", "SPWN_ENV_SESSION", check=False)
     assert result.returncode == code
+
+
+def test_a_command_dies_when_its_panes_whole_tree_is_killed(user, spwn, repo):
+    """As Claude Code does to a command that has timed out."""
+    session = spwn.create(repo)
+    quiet = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
+    with subprocess.Popen(session.argv("sleep", "654"), env=spwn.daemon_env, **quiet) as pane:
+        lab.eventually(lambda: "sleep 654" in lab.docker("top", session.container))
+        tree = [pane.pid]
+        for pid in tree:
+            tree += map(int, user.run("pgrep", "-P", str(pid), check=False).stdout.split())
+        for pid in reversed(tree):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+    lab.eventually(lambda: "sleep 654" not in lab.docker("top", session.container))
