@@ -66,12 +66,15 @@ def test_a_failed_build_shows_its_end_and_a_terminal_gets_a_bar(user):
 def test_a_revival_builds_nothing_that_the_session_edited(user, spwn):
     lab.need("plugins")
     text = dockerfile("ARG GIVEN", 'RUN echo "$GIVEN" >/given')
-    build = {"dockerfile": "Dockerfile", "args": {"GIVEN": "${localEnv:TOKEN}"}}
+    args = dict.fromkeys(("GIVEN", "GIT_TOKEN"), "${localEnv:TOKEN}")
+    build = {"dockerfile": "Dockerfile", "args": args | {"PYTHONPATH": "${localEnv:UNSET:.}"}}
     contents = {".devcontainer.json": json.dumps({"build": build}), "Dockerfile": text}
     session = spwn.create(
         user.repo(None, contents, approve=True), env={"TOKEN": "t0ken-42", "SPWN_ENV_VERBOSE": "1"}
     )
-    assert "--build-arg=GIVEN " in session.created.output
+    # A secret goes in docker's environment, and what would steer a credential helper does not.
+    for word in ("GIVEN", "GIT_TOKEN", "PYTHONPATH=."):
+        assert f"--build-arg={word} " in session.created.output
 
     def lose_everything():
         derived = lab.docker("inspect", "--format={{.Config.Image}}", session.container)

@@ -14,10 +14,14 @@ from spwn_env.state import Session
 
 _SERIES_LABEL = "spwn-env.series"  # the same on each build of one image
 _KINDS = ("build", "features", "default", "proxy")
-# In the `docker` command's own environment, these would steer it on the host.
+# In the `docker` command's own environment, these would steer it on the host, or the credential
+# helpers that it starts, which are often scripts. A secret such as GIT_TOKEN steers nothing.
 _STEERING = (
+    r"(?!\w*_(TOKEN|KEY|SECRET|PASS|PASSWORD)$)(?:"
     r"PATH|HOME|ENV|IFS|TMPDIR|SHELL\w*|PS4"
     r"|(LD|DYLD|DOCKER|BUILDX|BUILDKIT|XDG|GIT|SSH|SSL|BASH|OTEL)_\w*"
+    r"|(CLOUDSDK|GCONV|OPENSSL|PASSWORD_STORE|PYENV|ASDF|MISE)_\w*|(PYTHON|PERL|RUBY)\w*|GNUPGHOME"
+    r"|NODE_(OPTIONS|PATH)|\w*JAVA_(HOME|\w*OPTIONS)|AWS_\w*_FILE)"
 )
 
 
