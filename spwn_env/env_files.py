@@ -20,6 +20,10 @@ def is_alias(name: str) -> bool:
     return bool(re.match(rf"{_ALIAS}\d+_", name))
 
 
+def unaliased(name: str) -> str:
+    return re.sub(rf"^{_ALIAS}\d+_", "", name)
+
+
 def values(paths: Sequence[str]) -> dict[str, str]:
     """The values by alias. A file that has gone, or has become a link, gives none."""
     return {

@@ -52,6 +52,9 @@ def read(
             compose_main.read(draft, name, service, model, project.builds.pop(name, None))
         else:
             project.judge(name, service)
+    for name, wait in services[main].get("depends_on", {}).items() if main else ():
+        if name in services and wait["condition"] == "service_completed_successfully":
+            services[name]["labels"]["spwn-env.job"] = "true"  # so `up` waits for its end
     others = {name: service for name, service in services.items() if name != main}
     kept = {
         "services": others,

@@ -25,6 +25,7 @@ _SIMPLE_REFERENCE = r"\$(\w+)|\$\{(\w+)(?:(:?)-([^${}]*))?\}"
 # Where a secret may stand. Elsewhere a value decides what is mounted or run, and must be judged.
 _FREE_TEXT = ("environment", "command", "entrypoint", "test", "args", "labels", "content")
 _SHORTEST_SECRET = 6
+_REMOTE = r"\w+://|[\w.-]+@[\w.-]+:|github\.com/"
 _INSTALL = "Install Docker Compose 2.20 or later: https://docs.docker.com/compose/install/"
 
 
@@ -40,6 +41,7 @@ class Reader:
         self.project = os.path.dirname(paths[0])
         self.dotenv = self._located(os.path.join(self.project, ".env"))
         self.texts: dict[str, str] = {}  # of every file that Compose will read
+        self.scanned: set[tuple[str, str]] = set()  # a Compose file, and its paths' base
         self.names: set[str] = set()  # every variable that they name
         self.defaults: dict[str, str] = {}  # a name in .env -> its alias
 
@@ -58,7 +60,7 @@ class Reader:
         cached = files.cache_dir() / "compose" / f"{files.digest(*self.paths)}.json"
         with suppress(OSError, ValueError, KeyError):
             return json.loads(cached.read_bytes())[key]
-        secrets = {v: name for name, v in withheld.items() if len(v) >= _SHORTEST_SECRET}
+        secrets = {name: v for name, v in withheld.items() if len(v) >= _SHORTEST_SECRET}
         model = _withhold(self._ask_compose(host, secrets), secrets)
         if not self.draft.preview:  # starting Compose takes longer than all the rest of an `up`
             _forget_old(files.private_dir(cached.parent))
@@ -85,13 +87,15 @@ class Reader:
         raise Missing(error.cause, "Add that file.") if is_missing else error
 
     def _scan(self, path: str, base: str) -> None:
-        if path in self.texts:
+        if (path, base) in self.scanned:
             return
+        self.scanned.add((path, base))
         if not os.path.exists(path):
             raise Missing(f"The Compose file {path} is missing.", "Add it, or correct its path.")
         self.draft.asks.extend(asks.read(self.draft.repo, path))
         self.texts[path] = reading.read_text(Path(path))
-        for key, node in _entries(path, self.texts[path]):
+        documents = _documents(path, self.texts[path])
+        for key, node in _entries(path, documents):
             if isinstance(node, yaml.ScalarNode):
                 self.names.update(filter(None, re.findall(_REFERENCE, node.value)))
             if key in ("environment", "args"):
@@ -102,7 +106,8 @@ class Reader:
             elif key == "extends" and isinstance(node, yaml.MappingNode):
                 for each in self._paths(path, base, node, "file"):
                     self._scan(each, os.path.dirname(each))
-            elif key == "include":
+        for key, node in (member for each in documents for member in _members(each)):
+            if key == "include":  # further down, as under develop.watch, it names no Compose file
                 self._include(path, base, node)
 
     def _include(self, path: str, base: str, node: yaml.Node) -> None:
@@ -117,20 +122,16 @@ class Reader:
 
     def _paths(self, path: str, base: str, node: yaml.Node, key: str) -> Iterator[str]:
         """The paths of a string, of a list, or of a mapping's `key`."""
-        if isinstance(node, yaml.SequenceNode):
-            for each in node.value:
-                yield from self._paths(path, base, each, key)
-        elif isinstance(node, yaml.MappingNode):
-            for name, each in node.value:
-                if name.value == key or (name.value == "<<"):
-                    yield from self._paths(path, base, each, key)
-        elif node.value:
-            written = node.value
+        for each in _texts(node, key):
+            written, line = each.value, each.start_mark.line + 1
             if path in self.paths:  # another file's variables may come from elsewhere
                 written = re.sub(_SIMPLE_REFERENCE, self._interpolate, written)
             if "$" in written:
-                cause = f"spwn-env cannot tell which file {node.value} is."
-                raise reading.malformed(path, node.start_mark.line + 1, cause, "Write its path.")
+                cause = f"spwn-env cannot tell which file {each.value} is."
+                raise reading.malformed(path, line, cause, "Write its path.")
+            if re.match(_REMOTE, written):
+                cause = f"{each.value} is remote, so spwn-env cannot see what it asks for."
+                raise reading.malformed(path, line, cause, "Put a copy of it in the repo.")
             yield layers.absolute(written, base)
 
     def _interpolate(self, match: re.Match[str]) -> str:
@@ -174,10 +175,9 @@ def _forget_old(cache: Path) -> None:
                 path.unlink()
 
 
-def _entries(path: str, text: str) -> Iterator[tuple[object, yaml.Node]]:
-    """Every node, with the key that it is under. Anchors are read once, however often used."""
+def _documents(path: str, text: str) -> list[yaml.Node]:
     try:
-        level = [(None, node) for node in yaml.compose_all(text, yaml.BaseLoader)]
+        return list(yaml.compose_all(text, yaml.BaseLoader))
     except RecursionError:
         raise reading.too_deep(path) from None
     except yaml.MarkedYAMLError as error:
@@ -185,7 +185,11 @@ def _entries(path: str, text: str) -> Iterator[tuple[object, yaml.Node]]:
         raise reading.malformed(path, line, f"{error.problem}.") from None
     except yaml.YAMLError as error:
         raise reading.malformed(path, None, str(error).splitlines()[0]) from None
-    seen = set()
+
+
+def _entries(path: str, documents: list[yaml.Node]) -> Iterator[tuple[object, yaml.Node]]:
+    """Every node, with the key that it is under. Anchors are read once, however often used."""
+    level, seen = [(None, node) for node in documents], set()
     for _depth in range(reading.DEEPEST + 1):
         below: list[Any] = []
         for _, node in level:
@@ -199,13 +203,46 @@ def _entries(path: str, text: str) -> Iterator[tuple[object, yaml.Node]]:
     raise reading.too_deep(path)
 
 
+def _members(node: yaml.Node) -> Iterator[tuple[object, yaml.Node]]:
+    """A mapping's keys and values, with those that `<<` merges into it."""
+    nodes = [node] if isinstance(node, yaml.MappingNode) else []
+    for each in nodes:  # which grows
+        for key, value in each.value:
+            if key.value != "<<":
+                yield key.value, value
+                continue
+            merged = value.value if isinstance(value, yaml.SequenceNode) else [value]
+            nodes += [e for e in merged if isinstance(e, yaml.MappingNode) and e not in nodes]
+
+
+def _texts(node: yaml.Node, key: str) -> Iterator[yaml.Node]:
+    """The strings in `node`, following only `key` in a mapping. An anchor may hold itself."""
+    left, seen = [node], set()
+    while left:
+        if id(each := left.pop()) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, yaml.SequenceNode):
+            left += reversed(each.value)
+        elif isinstance(each, yaml.MappingNode):
+            left += reversed([value for name, value in _members(each) if name == key])
+        elif each.value:
+            yield each
+
+
 def _bare_names(node: yaml.Node) -> Iterator[str]:
     """Variables that are listed with no value, which Compose then takes from the host."""
     if isinstance(node, yaml.MappingNode):
-        names = [name for name, value in node.value if value.value in ("", "null", "~")]
+        names = [
+            name
+            for name, value in _members(node)
+            if isinstance(value, yaml.ScalarNode)
+            and not value.style  # in quotes, it is text
+            and value.value.lower() in ("", "null", "~")
+        ]
     else:
-        names = node.value if isinstance(node, yaml.SequenceNode) else [node]
-    return (name.value for name in names if str(name.value).isidentifier())
+        names = [e.value for e in (node.value if isinstance(node, yaml.SequenceNode) else [node])]
+    return (str(name) for name in names if str(name).isidentifier())
 
 
 def _withhold(value: Any, secrets: dict[str, str], keys: tuple[str, ...] = ()) -> Any:
@@ -222,9 +259,12 @@ def _withhold(value: Any, secrets: dict[str, str], keys: tuple[str, ...] = ()) -
             "Write ${NAME} in its place.",
         )
     is_free = any(key in _FREE_TEXT for key in keys[2:4])
-    return _aliased(text, secrets) if is_free else text
+    return _aliased(text, secrets, keys[-1]) if is_free else text
 
 
-def _aliased(text: str, secrets: dict[str, str]) -> str:
-    any_secret = "|".join(map(re.escape, sorted(secrets, key=len, reverse=True))) or "(?!)"
-    return re.sub(any_secret, lambda match: f"${{localEnv:{secrets[match[0]]}}}", text)
+def _aliased(text: str, secrets: dict[str, str], key: str = "") -> str:
+    """Of several variables with one value, the one named `key` is meant: the others may change."""
+    ranked = sorted(secrets, key=lambda name: env_files.unaliased(name) == key)
+    names = {secrets[name]: name for name in ranked}
+    any_secret = "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
+    return re.sub(any_secret, lambda match: f"${{localEnv:{names[match[0]]}}}", text)

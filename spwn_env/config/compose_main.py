@@ -87,8 +87,9 @@ def _options(draft: Draft, left: dict[str, Any]) -> None:
     for each, value in left.pop("sysctls", {}).items():
         run_args.add(draft, "sysctl", f"{each}={value}")
     for each, value in left.pop("ulimits", {}).items():
-        both = f"{value['soft']}:{value['hard']}" if isinstance(value, dict) else value
-        run_args.add(draft, "ulimit", f"{each}={both}")
+        if isinstance(value, dict):  # Compose leaves out a 0
+            value = f"{value.get('soft', 0)}:{value.get('hard', 0)}"
+        run_args.add(draft, "ulimit", f"{each}={value}")
     resources = left.pop("deploy", {}).get("resources", {})
     for source, flags in ((resources.get("limits", {}), _DEPLOY_LIMITS), (left, _LIMITS)):
         for key in flags.keys() & source.keys():

@@ -144,15 +144,20 @@ def _find_workspace(draft: Draft, folder: str | None, default: str) -> None:
     repo = draft.repo
     name = os.path.basename(repo.worktree)
     around = (os.path.dirname(repo.worktree), os.path.dirname(repo.main))
-    for target, mount in list(draft.mounts.items()):
-        if mount.kind != "bind" or draft.workspace_folder:
-            continue
-        if mount.source in (repo.worktree, repo.main):
+    binds = [mount for mount in draft.mounts.values() if mount.kind == "bind"]
+    # A Compose override often adds a view to the project's. The nearest to workspaceFolder counts.
+    binds.sort(key=lambda each: -len(each.target) if asks.within(folder or "", each.target) else 0)
+    for mount in binds:
+        target = mount.target
+        if mount.source in (repo.worktree, repo.main) and not draft.workspace_folder:
             draft.workspace_folder = target
         elif mount.source in around and folder and asks.within(folder, target):
             below = Path(folder).relative_to(target).parts
-            draft.workspace_folder = os.path.join(target, below[0] if below else name)
+            link = os.path.join(target, below[0] if below else name)
+            draft.workspace_folder = draft.workspace_folder or link
             draft.ignore(f"the mount at {target}", "of that folder, only the worktree is shown")
+        elif mount.source in around and target == "/workspaces":
+            draft.ignore(f"the mount at {target}", "it would show other sessions' worktrees")
         else:
             continue
         del draft.mounts[target]

@@ -137,3 +137,52 @@ def test_a_bad_or_missing_file_is_named(checkout):
     assert "compose.yaml, line 2" in checkout.write({"compose.yaml": "services:\n\ta: 1"}).error
     assert "imgae" in checkout.write({"compose.yaml": "services: {a: {imgae: i}}"}).error
     assert "deeper than 64" in checkout.write({"compose.yaml": "[" * 5000}).error
+
+
+def test_only_the_top_level_includes_files(checkout):
+    watch = "{watch: [{path: ., action: rebuild, include: ['*.go']}]}"
+    checkout.write({"compose.yaml": f"services: {{a: {{image: i, develop: {watch}}}}}"})
+    assert list(checkout.spec.services.model["services"]) == ["a"]
+    remote = "x-top: &top {include: ['oci://a.invalid/x']}\n<<: *top"
+    assert "line 1: oci://a.invalid/x is remote" in checkout.write({"compose.yaml": remote}).error
+
+
+def test_an_anchor_that_holds_itself_is_an_error(checkout):
+    compose = "x-a: &a [*a]\nservices: {a: {image: i, env_file: *a}}"
+    assert "compose.yaml" in checkout.write({"compose.yaml": compose}).error
+
+
+def test_a_file_is_looked_into_though_it_is_an_env_file_too(checkout):
+    write(checkout.home, {"o.env": "A=1\n"})
+    compose = "x-a: {env_file: b.yaml}\nservices: {a: {extends: {file: b.yaml, service: b}}}"
+    base = "services: {b: {image: i, env_file: ~/o.env}}"
+    checkout.write({"compose.yaml": compose, "b.yaml": base})
+    assert checkout.spec.asks == (f"read {checkout.home}/o.env",)
+
+
+def test_each_variable_comes_from_its_own_source(checkout, monkeypatch):
+    monkeypatch.setenv("TOKEN", "s3cret-host")
+    monkeypatch.setenv("EMPTY", "s3cret-unwanted")
+    compose = """
+x-env: &env {TOKEN: }
+services: {a: {image: i, env_file: .env, environment: {<<: *env, EMPTY: ""}}}
+"""
+    spec = checkout.write({"compose.yaml": compose, ".env": "PASS=postgres\nDB=postgres\n"}).spec
+    assert spec.asks == ("read the host variable TOKEN",)
+    assert spec.services.model["services"]["a"]["environment"] == {
+        "TOKEN": "${localEnv:TOKEN}",
+        "EMPTY": "",
+        "PASS": "${localEnv:SPWN_ENV_FILE1_PASS}",
+        "DB": "${localEnv:SPWN_ENV_FILE1_DB}",
+    }
+
+
+def test_an_override_that_mounts_the_parent_shows_no_other_worktree(checkout):
+    app = "{image: i, volumes: ['.:/app', '..:/workspaces'], ulimits: {core: 0}}"
+    checkout.env_toml("").write({"compose.yaml": f"services: {{app: {app}}}"})
+    for folder, mounts in (("/app", []), ("/workspaces/one", ["/app"])):
+        spec = checkout.devcontainer(
+            dockerComposeFile="../compose.yaml", service="app", workspaceFolder=folder
+        ).spec
+        assert (spec.workspace_folder, [each.target for each in spec.mounts]) == (folder, mounts)
+    assert spec.run_args == ("--ulimit=core=0:0",)

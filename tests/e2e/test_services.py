@@ -142,6 +142,22 @@ volumes: {{shared: {{name: fixed}}}}
     assert user.leftovers() == []
 
 
+def test_setup_waits_for_a_job_that_the_main_service_depends_on(user):
+    shared = {"image": lab.image("busybox"), "volumes": ["out:/out"]}
+    services = {
+        "app": shared | {"depends_on": {"job": {"condition": "service_completed_successfully"}}},
+        "job": shared | {"command": ["sh", "-c", "sleep 2; touch /out/done"], "expose": [80]},
+    }
+    properties = {"dockerComposeFile": "compose.yaml", "service": "app"}
+    contents = {
+        ".devcontainer.json": json.dumps(properties | {"postCreateCommand": "ls /out/done"}),
+        "compose.yaml": json.dumps({"services": services, "volumes": {"out": {}}}),
+    }
+    repo = user.repo(None, contents)
+    user.spwn_env("up", cwd=repo)
+    assert "starting job" not in user.spwn_env("up", cwd=repo).output
+
+
 def test_a_service_that_fails_stops_up_and_is_tried_again(user):
     def compose(command):
         web = {"build": "web", "command": ["sh", "-c", command], "init": True}

@@ -27,7 +27,7 @@ def added_to(engine: Engine, session: Session, spec: Spec, image: str) -> str:
         **({"overrideFeatureInstallOrder": spec.features.order} if spec.features.order else {}),
         **({"remoteUser": spec.user} if spec.user else {}),
     }
-    local = {name: described.parent / name for name in spec.features.options if name[0] == "."}
+    local = {name: described.parent / name for name in spec.features.options if name[:1] == "."}
     lock = described.with_name(described.name.replace(".json", "-lock.json"))
     pins = lock.read_bytes() if lock.is_file() and not lock.is_symlink() else b""
     contents = (

@@ -180,6 +180,7 @@ def _fault(found: Any) -> str | None:
     state, config = found["State"], found["Config"]
     health = (state.get("Health") or {}).get("Status")
     if state["Status"] == "running":
+        health = "starting" if _JOB_LABEL in config["Labels"] else health
         return {"starting": "starting", "unhealthy": "unhealthy"}.get(health or "")
     # A server that was stopped may exit with 0 too.
     is_job = _JOB_LABEL in config["Labels"] or not (health or config.get("ExposedPorts"))
@@ -216,7 +217,8 @@ def _wait(engine: Engine, session: Session) -> None:
 
 def _failure(engine: Engine, session: Session, name: str, found: Any) -> SpwnEnvError:
     state = found["State"]
-    how = "is not healthy" if state["Status"] == "running" else f"exited with {state['ExitCode']}"
+    unready = "has not finished" if _JOB_LABEL in found["Config"]["Labels"] else "is not healthy"
+    how = unready if state["Status"] == "running" else f"exited with {state['ExitCode']}"
     checks = (state.get("Health") or {}).get("Log") or []
     said = [
         _tail(engine, found, 15),
