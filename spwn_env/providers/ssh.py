@@ -52,7 +52,11 @@ class SshProvider(SyncedProvider):
             output.warn(f"The ssh provider does not use `{key}`. {_USE_DOCKER}")
 
     def site(self, home: str) -> Site:
-        root = f"{home}/.local/state/spwn-env/remote/{self.session.name}"
+        # Claude knows a project by its real path, and homes are often linked to a bigger disk.
+        folder = quote(f"{home}/.local/state/spwn-env/remote")
+        with Shell(self.transport) as shell:
+            real = shell.run(f"umask 077; mkdir -p {folder}; cd {folder}; pwd -P")
+        root = f"{real.decode(errors='replace')[:-1]}/{self.session.name}"
         project = re.sub(r"[^\w.-]+", "-", os.path.basename(self.session.repo.main), flags=re.ASCII)
         work = f"{root}/work/{project.strip('.-') or 'project'}"
         return Site(root, work, f"{home}/.cache/spwn-env/agents")

@@ -84,7 +84,6 @@ add_everything() {
     printf '%s\n' "$nested" | sed -e 's|"\{0,1\}$|/.spwn-env-seed&|' -e "s|^|100644 $blob	|" |
       snapshots update-index --index-info
   done
-  printf '%s\n' "$left" | sed -n -e '\|/"\{0,1\}$|d' -e 's|^? |skipped |p'
 }
 
 snapshot() {
@@ -100,6 +99,16 @@ snapshot() {
     remember "$tree"
   fi
   echo "tree $tree"
+}
+
+# What the last snapshot lacks. Of a folder that it cannot open, git only warns.
+left_out() {
+  LC_ALL=C snapshots ls-files --others --exclude-standard 2>&1 |
+    sed -e "s|^warning: could not open directory '\(.*\)/': .*|\1|" \
+      -e '\|/"\{0,1\}$|d' -e '/^warning: /d'
+  snapshots ls-files --modified 2>/dev/null | while IFS= read -r path; do
+    [ -r "$work/$path" ] || printf '%s\n' "$path"
+  done
 }
 
 # survey FOLDER…: who this copy is, its repositories' refs, and then its files.
@@ -157,11 +166,19 @@ make_repo() {
   fi
   if [ -d "$work/$1/.git" ]; then
     mkdir -p "$work/$1/.git/info" "$work/$1/.git/hooks"
-    printf '%s\n' "$store/history" >"$work/$1/.git/objects/info/alternates"
   fi
+  lend_history "$1"
 }
 
+lend_history() {
+  borrowed=$work/$1/.git/objects/info/alternates
+  [ ! -d "$work/$1/.git" ] || grep -qsxF "$store/history" "$borrowed" ||
+    printf '%s\n' "$store/history" >>"$borrowed"
+}
+
+# receive_history FOLDER <PACK. The session may have made that repository anew.
 receive_history() {
+  lend_history "$1"
   GIT_OBJECT_DIRECTORY=$store/history snapshots index-pack --stdin >/dev/null
 }
 

@@ -27,7 +27,8 @@ spwn_call_keeper() {
         exec 6>&-
         { echo "$spwn_token" 1<>"$spwn_folder/keeper/bell"; } 2>/dev/null
         if read -r _ <&5; then
-            kill $! 2>/dev/null
+            # Without the `wait`, bash reports the kill later, on the command's standard error.
+            { kill -s KILL $! && wait $!; } 2>/dev/null
             return 0
         fi
     done

@@ -81,3 +81,22 @@ def test_the_turn_hook_only_warns_for_a_bound_worktree(user, spwn, image):
     assert user.spwn_env("remote", "sync", env=env).output == ""
     user.git(session.worktree, "config", "core.fsmonitor", "false-monitor")
     assert "core.fsmonitor" in user.spwn_env("remote", "sync", env=env).stderr
+
+
+def test_memory_that_changed_on_the_host_is_not_overwritten(user, spwn, image):
+    session = spwn.create(user.repo({"image": image, "workspace": "sync"}))
+    there = 'cd "$CLAUDE_CONFIG_DIR"; mkdir -p projects/p/memory; cd projects/p/memory; '
+    session.sh(there + "echo old >MEMORY.md")
+    (here,) = user.home.glob(".claude/projects/*/memory/MEMORY.md")
+    here.write_text("from another session\n")
+    user.spwn_env("up", "--rebuild", "--id", session.id, cwd=session.worktree)
+    assert [path.read_text() for path in here.parent.iterdir()] == ["from another session\n"]
+
+    with session.pane("sh", "-c", there + "echo ready; read -r _; echo ours >>MEMORY.md") as pane:
+        pane.expect("ready")
+        here.write_text("theirs\n")
+        pane.type("\r")
+        pane.expect("Conflict")
+        assert pane.wait() == 0
+    assert here.read_text() == "theirs\n"
+    assert [path.read_text() for path in here.parent.glob("*.conflict-*")] == ["old\nours\n"]

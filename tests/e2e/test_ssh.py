@@ -350,3 +350,33 @@ def test_commands_end_when_the_heartbeat_stays_away(user):
     kill -0 $command && echo alive
     wait $command; echo $?; wait"""
     assert user.run("sh", "-c", script).stdout.split() == ["alive", "129"]
+
+
+def test_a_certificate_logs_in_to_a_home_with_a_symlink_in_it(user, servers):
+    ca, key = user.root / "ca", user.root / "certified"
+    for path in (ca, key):
+        user.run("ssh-keygen", "-qt", "ed25519", "-N", "", "-f", path)
+    user.run("ssh-keygen", "-qs", ca, "-I", "test", "-n", "zsh-user", f"{key}.pub")
+    trust = f"cert-authority {Path(f'{ca}.pub').read_text()}"
+    servers.sh('echo "$1" >>/etc/ssh/authorized_keys', trust, user="root")
+    servers.sh("cd; mkdir -p .local; mv .local disk; ln -s disk .local", user="zsh-user")
+    user.closers.append(lambda: servers.sh("cd; rm .local; mv disk .local", user="zsh-user"))
+    ssh = servers.settings(user, shell="zsh")
+    config = Path(ssh["config"])
+    config.write_text(config.read_text().replace(str(servers.key), str(key)))
+    session = Spwn(user).create(user.repo({"provider": "ssh", "ssh": ssh}, approve=True))
+    # Claude asks whether to trust a folder, and looks for its transcripts, by its real path.
+    state = json.loads(session.sh('cat "$CLAUDE_CONFIG_DIR/.claude.json"'))
+    assert session.sh("pwd -P") in state["projects"]
+    session.delete()
+
+
+def test_a_turn_ends_even_if_its_commit_cannot_come(user, servers):
+    session = create(user, servers)
+    lock = Path(user.git(session.worktree, "rev-parse", "--absolute-git-dir"), "index.lock")
+    lock.touch()
+    turn = """git -c user.name=T -c user.email=t@example.invalid commit -qm One --allow-empty
+        cd "$CLAUDE_CONFIG_DIR"; mkdir -p projects/p; echo {} >projects/p/turn.jsonl"""
+    assert "index.lock" in session.run("sh", "-c", turn).stderr
+    lock.unlink()
+    assert list(user.home.glob(".claude/projects/*/turn.jsonl"))

@@ -424,3 +424,41 @@ def test_random_edits_on_both_sides_over_a_failing_link_are_never_lost(
     assert owed <= words(pair.host)
     assert git(pair.host, "rev-parse", "HEAD") == git(pair.remote, "rev-parse", "HEAD")
     assert cuts and pair.said("Conflict")
+
+
+def test_a_repository_that_the_session_made_anew_gets_the_history_back(pair):
+    shutil.rmtree(pair.remote / ".git")
+    git(pair.remote, "init", "-q")
+    tip = commit(pair.host, {"b": "later\n"})
+    pair.in_step()
+    assert git(pair.remote, "rev-parse", "HEAD") == tip
+    git(pair.remote, "fsck")
+
+
+def test_commits_that_cannot_come_do_not_stop_the_files(pair):
+    lock = pair.main / ".git/worktrees/host/index.lock"
+    lock.touch()
+    tip = commit(pair.remote, {"theirs": "1"})
+    write(pair.host, {"ours": "2"})
+    with pytest.raises(SpwnEnvError, match=r"index\.lock"):
+        pair.sync()
+    assert contents(pair.host) == contents(pair.remote)
+    lock.unlink()
+    pair.in_step()
+    assert git(pair.host, "rev-parse", "HEAD") == tip
+
+
+@pytest.mark.skipif(os.getuid() == 0, reason="root reads everything")
+@pytest.mark.parametrize(("edited", "closed"), [("b", "b"), ("new/x", "new"), ("src/c", "src")])
+def test_work_that_cannot_be_read_is_noticed(pair, edited, closed):
+    write(pair.remote, {edited: "work", "build/ignored/x": ""})
+    (pair.remote / "build/ignored").chmod(0)
+    (pair.remote / closed).chmod(0)
+    try:
+        pair.sync(only_for_news=True)
+        assert {path.split("/")[0] for path in pair.engine.unreadable()} == {closed}
+    finally:
+        (pair.remote / "build/ignored").chmod(0o700)
+        (pair.remote / closed).chmod(0o700)
+    pair.sync()
+    assert not pair.engine.unreadable() and (pair.host / edited).read_text().endswith("work")

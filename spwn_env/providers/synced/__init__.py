@@ -100,7 +100,7 @@ class SyncedProvider(Provider):
 
     def create(self) -> None:
         from spwn_env.agents import homes
-        from spwn_env.providers.synced import agent_files, furnish
+        from spwn_env.providers.synced import furnish
         from spwn_env.providers.synced.link import Link
 
         session = self.session
@@ -116,8 +116,8 @@ class SyncedProvider(Provider):
             session.save()
             furnish.seed_agents(session, shell, site, programs)
             self._write_scripts(shell, site, facts)
-            agent_files.seen_path(session).unlink(missing_ok=True)
             with Link(session, shell) as link:
+                link.forget_lost_files()
                 link.sync()
         homes.warn_of_gaps(host_values.resolve(session))
         control.stop(session)  # an open pane may have started one from the half-made record

@@ -16,6 +16,7 @@ import msgspec
 
 from spwn_env import files
 from spwn_env.agents import CLAUDE, agents_in_use, claude
+from spwn_env.providers.synced import notices
 from spwn_env.providers.synced.site import Site
 from spwn_env.state import Session
 from spwn_env.transports.shell import Reply, ScriptFailed, Shell
@@ -52,8 +53,8 @@ class AgentFiles:
     """Use it under a lock: `start_listing`, `capture`, the sync, `publish`, then `send`."""
 
     def __init__(self, session: Session, site: Site, shell: Shell) -> None:
-        self._shell = shell
-        self._seen_path = seen_path(session)
+        self._session, self._shell = session, shell
+        self._seen_path = session.folder / "agent-files.json"
         self._seen = Seen()
         self._listing: dict[str, Listed] = {}
         projects = (CLAUDE.host_folder / "projects").resolve()
@@ -77,11 +78,14 @@ class AgentFiles:
         places = join([self._projects, *self._states, *self._logins])
         return self._shell.start(f"find {places} -type f -exec {_STAT} {{}} + 2>/dev/null || :")
 
+    def forget_lost(self) -> None:
+        """On a new machine, what is missing is to be sent again, and what is left is not news."""
+        self._look(self.start_listing())
+        self._seen.files = {p: seen for p, seen in self._seen.files.items() if p in self._listing}
+        files.write_atomically(self._seen_path, msgspec.json.encode(self._seen))
+
     def capture(self, listing: Reply) -> list[Capture]:
-        with suppress(OSError, msgspec.MsgspecError):
-            self._seen = msgspec.json.decode(self._seen_path.read_bytes(), type=Seen)
-        rows = _LISTED.findall(listing.wait().decode(errors="replace"))
-        self._listing = {path: Listed(whole, int(n), int(t)) for whole, n, t, path in rows}
+        self._look(listing)
         asked = []
         for path, listed in self._listing.items():
             if listed.version != self._versions(path)[0] and (here := self._host_path(path)):
@@ -106,6 +110,9 @@ class AgentFiles:
                     continue
                 here = here.resolve()
             elif here.resolve() != here:  # a session with a bind mount can make links there
+                continue
+            elif self._conflicts(path, here, content):
+                self._keep_beside(path, here, listed, content)
                 continue
             with suppress(IsADirectoryError, NotADirectoryError, FileExistsError):
                 files.private_dir(here.parent)
@@ -138,6 +145,30 @@ class AgentFiles:
                 and here.resolve() == here
             ):
                 self._send(path, here)
+
+    def _look(self, listing: Reply) -> None:
+        with suppress(OSError, msgspec.MsgspecError):
+            self._seen = msgspec.json.decode(self._seen_path.read_bytes(), type=Seen)
+        rows = _LISTED.findall(listing.wait().decode(errors="replace"))
+        self._listing = {path: Listed(whole, int(n), int(t)) for whole, n, t, path in rows}
+
+    def _conflicts(self, path: str, here: Path, content: bytes) -> bool:
+        """Every session of the repository writes to the one memory."""
+        return (
+            here.is_relative_to(self._memory)
+            and here.suffix != ".jsonl"
+            and here.is_file()
+            and self._versions(path)[1] != _version(here)
+            and here.read_bytes() != content
+        )
+
+    def _keep_beside(self, path: str, here: Path, listed: Listed, content: bytes) -> None:
+        beside = here.with_name(f"{here.name}.conflict-{files.digest(content)[:7]}")
+        files.write_atomically(beside, content)
+        notices.post(
+            self._session, f"Conflict: both sides changed {here}. The remote's version is {beside}."
+        )
+        self._note(path, listed.version, "")  # so the next command gets the host's
 
     def _wanted_by(self, command: Sequence[str]) -> Iterator[tuple[str, Path]]:
         for here in self._memory.rglob("*.md"):
@@ -193,10 +224,6 @@ class AgentFiles:
     def _note(self, path: str, far: str, near: str) -> None:
         self._seen.files[path] = far, near
         files.write_atomically(self._seen_path, msgspec.json.encode(self._seen))
-
-
-def seen_path(session: Session) -> Path:
-    return session.folder / "agent-files.json"
 
 
 def _session_ids(command: Iterable[str]) -> list[str]:

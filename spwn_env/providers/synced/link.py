@@ -6,6 +6,7 @@ from functools import partial
 from shlex import join
 
 from spwn_env import files, host_values, launcher
+from spwn_env.errors import SpwnEnvError
 from spwn_env.providers.synced import notices
 from spwn_env.providers.synced.agent_files import AgentFiles
 from spwn_env.providers.synced.site import Site, token_prefix
@@ -64,11 +65,20 @@ class Link:
                 raise Gone
             self.round_trip = time.monotonic() - started
             captured = self._agent_files.capture(listing)
-            changed = self.files.run(send=not last, only_for_news=only_for_news)
+            try:
+                changed = self.files.run(send=not last, only_for_news=only_for_news)
+            except SpwnEnvError:
+                if self.files.has_files:  # or spwn would never learn that the turn has ended
+                    self._agent_files.publish(captured)
+                raise
             self._agent_files.publish(captured)
             if not last:
                 self._agent_files.send_logins()
         return changed or bool(captured)
+
+    def forget_lost_files(self) -> None:
+        with files.locked(self._session.folder / "link"):
+            self._agent_files.forget_lost()
 
     def retire(self, *, forget_the_past: bool) -> None:
         """No sync follows this, but a last one; and with no past, that one deletes nothing here,

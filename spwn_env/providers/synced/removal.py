@@ -40,8 +40,8 @@ def _empty(provider: SyncedProvider, site: Site, keep_data: bool) -> None:
         link.shell.run(join(["sh", "-c", reap, "sh", token_prefix(provider.session)]) + " || :")
         if link.shell.run(f"[ ! -d {quote(site.work)} ] || ls -A {quote(site.work)} | head -n 1"):
             link.sync(only_for_news=True, last=True)
-        if unread := link.files.unreadable:
-            raise SpwnEnvError(f"{unread[0]} cannot be read there.", "Change its mode.")
+            if unread := link.files.unreadable():
+                raise SpwnEnvError(f"{unread[0]} cannot be read there.", "Change its mode.")
         link.retire(forget_the_past=not keep_data)
         if not keep_data:
             provider.remove_files(link.shell, site)

@@ -26,7 +26,6 @@ class View:
     applied: str = ""
     tree: str = ""
     repos: list[RepoView] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)  # files that could not be read
 
 
 class End:
@@ -66,8 +65,6 @@ def parse_view(text: bytes) -> View:
                 view.applied = receipt
             case ["tree", tree]:
                 view.tree = _object_id(tree)
-            case ["skipped", *words]:
-                view.skipped.append(" ".join(words))
             case ["repo"]:
                 view.repos.append(RepoView())
             case ["present"] if view.repos:

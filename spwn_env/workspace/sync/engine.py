@@ -55,7 +55,7 @@ class Sync:
         self._store = Git.of_store(folder / "store", repo.worktree)
         self._histories: dict[str, History] = {}
         self._host_end: End | None = None
-        self.unreadable: list[str] = []  # the remote's files that the last look had to skip
+        self.has_files = False  # whether the last run, even if it failed, brought the files here
 
     def close(self) -> None:
         if self._host_end:
@@ -66,6 +66,7 @@ class Sync:
 
         With `only_for_news`, the host is not looked at unless the remote has changed.
         """
+        self.has_files = False
         with files.locked(self._folder):
             before = ledger.load(self._ledger_path)
             news = self._news(before) if only_for_news else None
@@ -85,13 +86,16 @@ class Sync:
                     time.sleep(0.05 * (_ROUNDS - remaining))
         raise SpwnEnvError("The sync did not settle.", "Try again. Nothing is lost.")
 
+    def unreadable(self) -> list[str]:
+        """The remote's paths that the last run had to skip, if nothing there has changed since."""
+        return self._remote.call("left_out").decode(errors="replace").splitlines()
+
     def _news(self, known: Ledger | None) -> View | None:
         folders = [".", *(known.submodules if known else [])]
         try:
             view = parse_view(self._remote.call("survey", *folders))
         except ScriptFailed:
             return View()
-        self.unreadable = view.skipped
         if known is None or (view.identity, view.tree) != (known.identity, known.trees.remote):
             return view
         moved = any(
@@ -122,7 +126,7 @@ class Sync:
             self._report("The remote copy was gone, so it is being made again.")
             self._start_over()
             return False
-        repos, self.unreadable = dict(zip(folders, view.repos, strict=False)), view.skipped
+        repos = dict(zip(folders, view.repos, strict=False))
         if known.pending:
             receipt, trees = known.pending
             known.trees, known.pending = trees if view.applied == receipt else known.trees, None
@@ -131,6 +135,7 @@ class Sync:
             near.wait()
             self._pull_files(view, repos)
             unscanned = True
+        self.has_files = True
         if unscanned:
             near = self._host.start("snapshot")
         for history in histories:
@@ -138,7 +143,12 @@ class Sync:
             if repo.present and repo.refs != (refs.remote if refs else {}):
                 near.wait()
                 refs = known.repos.setdefault(history.folder, Refs())
-                history.pull(repo, refs, self._objections)
+                try:
+                    history.pull(repo, refs, self._objections)
+                except (GitFailed, ScriptFailed):
+                    if send:  # this may last, as with a stale index.lock, and files need not wait
+                        self._push_files(parse_view(near.wait()).tree, [])
+                    raise
                 self._save()
         if self._update_scope(histories, near):
             return False

@@ -107,7 +107,7 @@ class History:
                 still_here = [line for line in found.split("\n") if line and " " not in line]
                 limits = [f"--shallow {oid}" for oid in boundary.split()]
                 self.git.pack([*limits, *wanted.values()], still_here, pack)
-                self._remote.call("receive_history", input=pack)
+                self._remote.call("receive_history", self.folder, input=pack)
         return wanted
 
     def is_ahead(self, known: Refs) -> bool:
