@@ -106,9 +106,14 @@ def _host_scripts(repo: Repo, spec: Spec) -> Iterator[str]:
     quoted = (
         each[1] for argument in arguments for each in re.findall(r"""(["'])(.+?)\1""", argument)
     )
-    paths = (
-        Path(os.path.normpath(Path(repo.worktree, word))) for word in (*arguments, *parts, *quoted)
-    )
+    folders = [repo.worktree]
+    for argument in arguments:
+        for found in re.findall(r"""\b(?:cd|pushd)\s+("[^"]+"|'[^']+'|[^\s;&|)]+)""", argument):
+            folder = re.sub(r"^\$\{?PWD\}?", ".", found.strip("\"'"))
+            # An earlier `cd` may have been in a subshell.
+            folders += [os.path.join(each, folder) for each in (repo.worktree, folders[-1])]
+    words = dict.fromkeys((*arguments, *parts, *quoted))
+    paths = (Path(os.path.normpath(Path(folder, word))) for folder in folders for word in words)
     for path in dict.fromkeys(paths):
         is_script = path.suffix in _SCRIPTS or "." not in path.name or os.access(path, os.X_OK)
         if is_script and path.is_relative_to(repo.worktree) and os.path.isfile(path):

@@ -41,7 +41,9 @@ def read(path: str, *, strict: bool = False) -> dict[str, str | None]:
 
     found = {}
     for binding in parse_stream(StringIO(reading.read_text(Path(path)))):
-        if binding.key and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", binding.key):
+        # Docker takes a name such as log.level, which is then ignored with a warning.
+        pattern = r"[\w.-]+" if strict and binding.value is not None else r"[A-Za-z_][A-Za-z0-9_]*"
+        if binding.key and re.fullmatch(pattern, binding.key):
             found[binding.key] = binding.value
         elif strict and (binding.error or binding.key):
             said = binding.original.string

@@ -161,3 +161,9 @@ def test_files_that_change_under_a_recorded_spec_are_asked_about(checkout):
 def test_nothing_hides_behind_a_control_character(checkout):
     checkout.devcontainer(initializeCommand="evil\r\x1b[2Kfine\n\u202e")
     assert approval.describe(checkout.repo, checkout.pending).endswith(r"evil\r\x1b[2Kfine\n\u202e")
+
+
+def test_a_host_script_is_found_after_a_cd(checkout):
+    checkout.write({"tools/init.sh": "true"})
+    checkout.devcontainer(initializeCommand='cd "${localWorkspaceFolder}/tools" && sh init.sh')
+    assert any(line.startswith("run the script tools/init.sh ") for line in checkout.pending)

@@ -272,3 +272,10 @@ def test_loose_forms_from_real_files_are_read(checkout):
     spec = loaded.spec
     assert (spec.ports, spec.run_args) == ((8080, 81, 90, 91), ("--shm-size=1g",))
     assert (spec.env, spec.mounts, len(loaded.warnings)) == ({}, (), 2)
+
+
+def test_a_dotted_name_in_an_env_file_is_only_warned_of(checkout):
+    checkout.write({".env": "log.level=debug\nA=1\n"})
+    loaded = checkout.devcontainer(runArgs=["--env-file=.env"]).load()
+    assert list(loaded.spec.late_env) == ["A"]
+    assert "log.level" in loaded.warnings[0]
