@@ -86,11 +86,19 @@ add_everything() {
   done
 }
 
+# add_listed COMMAND…: adds the paths that it prints, even ignored ones. Git gives up on all of
+# them when one is a folder or cannot be read, so the second try goes without those.
+add_listed() {
+  "$@" | snapshots update-index --add --remove --replace -z --stdin && return
+  # shellcheck disable=SC2016
+  "$@" | xargs -0 sh -c 'cd "$0" && for path; do
+    if [ -h "$path" ] || { [ -f "$path" ] && [ -r "$path" ]; }; then printf "%s\0" "$path"; fi
+  done' "$work" | snapshots update-index --add --replace -z --stdin || :
+} 2>/dev/null
+
 snapshot() {
   take_turn
-  if [ -s "$store/forced" ]; then
-    snapshots update-index --add --remove --replace -z --stdin <"$store/forced" 2>/dev/null || :
-  fi
+  [ ! -s "$store/forced" ] || add_listed cat "$store/forced"
   changes=$(snapshots status --porcelain --no-renames --ignore-submodules=dirty -unormal)
   if [ -n "$changes" ] || ! { read -r tree <"$store/tree"; } 2>/dev/null; then
     failures=0
@@ -146,8 +154,7 @@ apply() {
   read -r tree <"$store/tree"
   [ "$tree" = "$1" ]
   # It would overwrite an ignored file, though, unless that is in the index.
-  snapshots diff-tree -r -z --name-only --diff-filter=A "$1" "$2" |
-    snapshots update-index --add --remove -z --stdin 2>/dev/null || :
+  add_listed snapshots diff-tree -r -z --name-only --diff-filter=A "$1" "$2"
   snapshots -c checkout.workers=0 read-tree -m -u "$1" "$2"
   echo "$3" >"$store/applied"
   remember "$2"

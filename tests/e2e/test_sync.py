@@ -80,7 +80,7 @@ def test_every_kind_of_change_travels(pair, side):
 
 
 def test_ignored_files_stay_put_unless_copied_or_tracked(make_pair):
-    pair = make_pair(extra=[".env"])
+    pair = make_pair(extra=[".env", "build/later"])
     write(pair.host, {".env": "A=1", "build/host": "", "kept.log": "1", "mine.tmp": ""})
     write(pair.main, {".git/info/exclude": "*.tmp\n"})
     (pair.host / ".env").chmod(0o600)
@@ -90,6 +90,7 @@ def test_ignored_files_stay_put_unless_copied_or_tracked(make_pair):
     (pair.remote / ".env").unlink()
     pair.sync()
     write(pair.remote, {"build/remote": "", ".env": "A=2", "forced.log": "", "theirs.tmp": ""})
+    (pair.remote / "build/later").mkdir()
     git(pair.remote, "add", "-f", "forced.log")
     commit(pair.remote)
     pair.sync()
@@ -106,7 +107,8 @@ def test_ignored_files_stay_put_unless_copied_or_tracked(make_pair):
 @pytest.mark.parametrize(("ignoring", "adding"), [("host", "remote"), ("remote", "host")])
 def test_an_ignored_file_is_not_overwritten(pair, ignoring, adding):
     write(getattr(pair, ignoring), {"x.log": "ignored"})
-    write(getattr(pair, adding), {"x.log": "added", ".gitignore": ""})
+    shutil.rmtree(getattr(pair, adding) / "src")
+    write(getattr(pair, adding), {"x.log": "added", ".gitignore": "", "src": "was a folder"})
     assert {b"ignored", b"added"} <= set(pair.in_step().values())
 
 
@@ -462,3 +464,15 @@ def test_work_that_cannot_be_read_is_noticed(pair, edited, closed):
         (pair.remote / closed).chmod(0o700)
     pair.sync()
     assert not pair.engine.unreadable() and (pair.host / edited).read_text().endswith("work")
+
+
+def test_a_shallow_branch_is_named_until_it_is_deleted(pair):
+    upstream = new_repo(pair.root / "upstream", {"u": "1"})
+    commit(upstream, {"u": "2"})
+    git(pair.remote, "fetch", "-q", "--depth=1", f"file://{upstream}", "main:cut-short")
+    tip = commit(pair.remote, {"x": "1"})
+    with pytest.raises(SpwnEnvError, match="cut-short"):
+        pair.sync()
+    git(pair.remote, "branch", "-D", "cut-short")
+    pair.in_step()
+    assert git(pair.host, "rev-parse", "HEAD") == tip

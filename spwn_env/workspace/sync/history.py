@@ -14,7 +14,7 @@ from tempfile import TemporaryFile
 
 from spwn_env.repo import Repo
 from spwn_env.workspace.sync.end import End, RepoView
-from spwn_env.workspace.sync.git import Entry, Git, parse_changes
+from spwn_env.workspace.sync.git import Entry, Git, GitFailed, parse_changes
 from spwn_env.workspace.sync.ledger import Refs
 
 DETACHED = "HEAD"
@@ -70,7 +70,13 @@ class History:
             with TemporaryFile(dir=self.repo.git_dir) as pack:
                 have = [*known.remote.values(), *known.host.values()]
                 self._remote.fetch(["in_repo", self.folder], wanted, have, pack)
-                self.git("unpack-objects", "-q", "--strict", input=pack)
+                try:
+                    self.git("unpack-objects", "-q", "--strict", input=pack)
+                except GitFailed as error:
+                    raise GitFailed(
+                        f"The commits of {', '.join(moved)} cannot come here. {error.cause}",
+                        "If one is from a shallow fetch there, deepen it or delete its branch.",
+                    ) from None
         for ref in known.remote.keys() - view.refs.keys():
             self.git.attempt("update-ref", "-d", f"refs/remotes/{self._alias(ref)}")
             del known.remote[ref]
