@@ -3,6 +3,7 @@
 import fcntl
 import os
 import time
+from _blake2 import blake2b  # hashlib's own, without the cost of loading OpenSSL
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -124,9 +125,7 @@ def remove_tree(path: Path) -> None:
 
 def digest(*parts: bytes | str) -> str:
     """A short name for some content."""
-    from hashlib import sha256
-
-    total = sha256()
+    total = blake2b(digest_size=12)
     for part in map(os.fsencode, parts):
         total.update(b"%d:%s" % (len(part), part))
-    return total.hexdigest()[:24]
+    return total.hexdigest()

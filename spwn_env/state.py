@@ -66,7 +66,7 @@ class Session:
 
     @classmethod
     def named(cls, id: str) -> "Session":
-        if not id or "\0" in id or re.search("[\ud800-\udfff]", id):
+        if not id or "\0" in id or id.encode(errors="replace").decode() != id:
             raise UsageError(f"{id!r} cannot be a session id.", "Use some plain text.")
         return cls(sessions_dir() / _encode(id), id)
 

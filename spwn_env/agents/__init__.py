@@ -5,8 +5,11 @@ an agent write settings and hooks that the host's agent runs.
 """
 
 import os
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+
+_path = cache(Path)  # asked for some sixty times in one `up`
 
 
 class Agent(NamedTuple):
@@ -22,7 +25,7 @@ class Agent(NamedTuple):
     @property
     def host_folder(self) -> Path:
         moved = os.environ.get(self.folder_variable or "")
-        return Path(moved).absolute() if moved else Path.home() / f".{self.name}"
+        return _path(os.path.abspath(moved or os.path.expanduser(f"~/.{self.name}")))
 
 
 CLAUDE = Agent(

@@ -41,18 +41,16 @@ def lay_out(repo: Repo, git_config: Mapping[str, str]) -> Layout:
         folders.append(module / "hooks")
         existing.append(module / "config")
 
-    for path in filter(_is_plain, folders):
-        with suppress(FileExistsError):
-            path.mkdir(parents=True)
-    for path in filter(_is_plain, made):
-        if not path.exists():
-            path.touch()
+    for path in (*folders, *made):
+        if not os.path.lexists(path) and _is_plain(path):
+            with suppress(FileExistsError):
+                path.touch() if path in made else path.mkdir(parents=True)
     guarded, watched = [], [common / "commondir"]
     for path in dict.fromkeys([*folders, *made, *existing]):
-        real = path.resolve()
-        if _below(path, writable) and (real != path or not path.exists()):
+        real, exists = Path(os.path.realpath(path)), os.path.exists(path)
+        if _below(path, writable) and (real != path or not exists):
             watched.append(path)
-        if real.exists() and _below(real, writable):
+        if exists and _below(real, writable):
             guarded.append(real)
 
     # A mount point cannot be renamed, but a plain folder above it could, with the mount in it.

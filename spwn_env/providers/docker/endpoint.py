@@ -2,7 +2,6 @@
 
 import os
 from contextlib import suppress
-from hashlib import sha256
 from pathlib import Path
 
 import msgspec
@@ -41,6 +40,8 @@ def current() -> Endpoint:
     context = os.environ.get("DOCKER_CONTEXT") or _chosen_context(config_dir)
     if context in ("", "default"):
         return Endpoint(DEFAULT, config_dir)
+    from hashlib import sha256
+
     key = sha256(os.fsencode(context)).hexdigest()
     try:
         meta = Path(config_dir, "contexts/meta", key, "meta.json").read_bytes()

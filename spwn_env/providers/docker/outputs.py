@@ -38,17 +38,26 @@ def overlay(cached: Path, own: Path, target: str, labels: Mapping[str, str]) -> 
 
 def copy(cached: Path | None, own: Path, target: str) -> Mount:
     """Hard links would be quicker, but a write through one changes the cache."""
+    from concurrent.futures import ThreadPoolExecutor
+
     folder = files.private_dir(own) / "copy"
-    if cached is None:
-        folder.mkdir()
-        return Mount(str(folder), target)
+    folder.mkdir()
+    entries = list(map(str, cached.iterdir())) if cached else []
+    # Many small files keep one `cp` waiting on the processor, not on the disk.
+    workers = min(os.cpu_count() or 1, 8)
+    shares = min(len(entries), max(workers, len(entries) // 500))
+    with ThreadPoolExecutor(workers) as pool:
+        list(pool.map(lambda first: _copy_into(folder, entries[first::shares]), range(shares)))
+    return Mount(str(folder), target)
+
+
+def _copy_into(folder: Path, entries: list[str]) -> None:
     cp = process.require("cp", "Install coreutils.")
-    for flags in (["-a", "-c" if sys.platform == "darwin" else "--reflink=auto"], ["-a"]):
-        files.remove_tree(folder)
-        copied = process.run([cp, *flags, str(cached), str(folder)], timeout=3600)
+    for flags in (["-a", "-c" if sys.platform == "darwin" else "--reflink=auto"], ["-af"]):
+        copied = process.run([cp, *flags, *entries, str(folder)], timeout=3600)
         if not copied.returncode:
-            return Mount(str(folder), target)
+            return
     raise SpwnEnvError(
-        f"{target} could not be copied from the cache: {os.fsdecode(copied.stderr[-300:])}",
+        f"Setup's result could not be copied from the cache: {os.fsdecode(copied.stderr[-300:])}",
         "Free some space (`spwn-env gc` may help), then try again.",
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 from shlex import join, quote
 from typing import NamedTuple
 
-from spwn_env import files, host_values, launcher, output, variables
+from spwn_env import files, host_values, launcher, output, process, variables
 from spwn_env.agents import CLAUDE, Agent, agents_in_use, binaries, claude
 from spwn_env.errors import UsageError
 from spwn_env.probe import parse
@@ -46,7 +46,15 @@ def git_version(shell: Shell) -> str:
     return git[2]
 
 
+def _require_git_here() -> None:
+    """An older one ignores the variables with which the sync turns off hooks and filters."""
+    printed = process.run([process.require("git", "Install git."), "--version"], timeout=10).stdout
+    if [int(number) for number in re.findall(rb"\d+", printed)[:2]] < [2, 32]:
+        raise UsageError("The sync needs git 2.32 or later on this machine.", "Upgrade git.")
+
+
 def probe(session: Session, shell: Shell) -> Facts:
+    _require_git_here()
     git_version(shell)
     # Tagged, so that `down` also ends whatever the user's rc files start.
     tagged = ["env", f"SPWN_ENV_PANE={token_prefix(session)}probe"]
