@@ -1,12 +1,14 @@
 # Each target sets up what it needs. See docs/development.md.
 RUN := tests/lab/lab
 ARGS ?=
+# One more than the cores, as the tests spend much of their time waiting.
+WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 SCRIPTS = $(shell git ls-files '*.sh') $(RUN) .ci/run
 
 .PHONY: test unit lint format demo bench soak
 
 test:
-	$(RUN) run pytest $(or $(ARGS),--numprocesses auto --dist loadfile)
+	$(RUN) run pytest $(or $(ARGS),--numprocesses $(WORKERS) --dist loadfile)
 
 unit:
 	$(RUN) tool pytest tests/unit $(ARGS)
