@@ -15,14 +15,15 @@ from spwn_env.errors import SpwnEnvError
 from spwn_env.providers.docker import progress
 from spwn_env.providers.docker.engine import Engine
 
-_LASTING = "not found|unknown|denied|unauthorized|auth|invalid|no matching|x509|no space"
+_LASTING = "not found|[a-z] unknown|denied|unauthorized|auth|invalid|no matching|x509|no space"
 _STALLED_SECONDS = 300
 
 
 class _Failed(Exception):
     @property
     def is_passing(self) -> bool:
-        return not re.search(_LASTING, re.sub(r'https?://[^\s"]+', "", str(self)), re.IGNORECASE)
+        words = re.sub(r'https?://[^\s"]+|"[^"]*"', "", str(self))  # a name may hold any word
+        return not re.search(_LASTING, words, re.IGNORECASE)
 
 
 def pull(engine: Engine, image: str) -> None:
