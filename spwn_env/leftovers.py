@@ -13,8 +13,6 @@ from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.repo import find_repo
 from spwn_env.state import Session, all_sessions, loaded_sessions, owner_of
 
-WORKSPACE_LABEL = "spwn-env.workspace"
-
 
 class Leftover(NamedTuple):
     what: str
@@ -110,7 +108,9 @@ def _orphans(engine: Engine) -> Iterator[Leftover]:
         if recovery.read_label(session, engine):
             if not os.path.isdir(session.record.request.folder):
                 yield Leftover(f"session {id}: its worktree is gone", partial(_adopt, session))
-        elif engine.labelled("volumes", f"{container.NAME_LABEL}={session.name}", WORKSPACE_LABEL):
+        elif engine.labelled(
+            "volumes", f"{container.NAME_LABEL}={session.name}", container.WORKSPACE_LABEL
+        ):
             output.warn(f"A volume of session {id} may hold work that was never synced; it stays.")
         else:
             what = f"the {' and '.join(sorted(kinds[id]))} of session {id}, which has no record"

@@ -204,7 +204,7 @@ class DockerSyncProvider(SyncedProvider):
 
     def _volume(self, box: Box, role: str, target: str) -> Mount:
         name = f"{self.session.name}-{role}"
-        labels = {**self.session.labels, "spwn-env.workspace": role}
+        labels = {**self.session.labels, container.WORKSPACE_LABEL: role}
         box.engine.api("POST", "/volumes/create", {"Name": name, "Labels": labels})
         return Mount(name, target, kind="volume")
 

@@ -15,6 +15,7 @@ from spwn_env.state import Session
 NAME_LABEL = "spwn-env.name"
 RECORD_LABEL = "spwn-env.record"
 CACHE_LABEL = "spwn-env.cache"
+WORKSPACE_LABEL = "spwn-env.workspace"  # on a volume that may hold unsynced work
 # It outlives a `pkill sleep`.
 _IDLE = "while :; do sleep 86400; done"
 

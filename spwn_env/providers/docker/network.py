@@ -6,6 +6,7 @@ from typing import Any
 
 from spwn_env import files
 from spwn_env.errors import SpwnEnvError, UsageError
+from spwn_env.providers.docker.container import NAME_LABEL
 from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.state import Session
 
@@ -24,7 +25,7 @@ def is_needed(session: Session) -> bool:
 
 def find(engine: Engine, session: Session) -> Any:
     found = engine.api("GET", f"/networks/{session.name}")
-    if found and (found["Labels"] or {}).get("spwn-env.name") != session.name:
+    if found and (found["Labels"] or {}).get(NAME_LABEL) != session.name:
         raise SpwnEnvError(
             f"A network named {session.name} exists, and spwn-env did not make it.",
             "Remove it, or use another session id.",
@@ -57,7 +58,7 @@ def ensure(engine: Engine, session: Session) -> Any:
 
 
 def remove(engine: Engine, session: Session) -> None:
-    for each in engine.labelled("networks", f"spwn-env.name={session.name}"):
+    for each in engine.labelled("networks", f"{NAME_LABEL}={session.name}"):
         path = f"/networks/{each['Id']}"
         for member in (engine.api("GET", path) or {}).get("Containers") or ():
             engine.api("POST", f"{path}/disconnect", {"Container": member, "Force": True})

@@ -171,7 +171,7 @@ def _compose_up(engine: Engine, session: Session, project: dict[str, Any]) -> pr
 
 
 def _containers(engine: Engine, session: Session) -> dict[str, Any]:
-    listed = engine.labelled("containers", f"spwn-env.name={session.name}", _NETWORK_LABEL)
+    listed = engine.labelled("containers", f"{container.NAME_LABEL}={session.name}", _NETWORK_LABEL)
     found = filter(None, (engine.inspect("containers", each["Id"]) for each in listed))
     return {each["Config"]["Labels"][_SERVICE_LABEL]: each for each in found}
 
