@@ -3,6 +3,8 @@
 import os
 import socket
 import stat
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -116,21 +118,28 @@ def test_the_hosts_sockets_are_not_there(session):
         assert "FileNotFound" in session.run("python3", "-c", connect, path, check=False).stderr
 
 
+def files_that_hold(text, *folders):
+    """A watcher removes its command's files a moment after the command has ended."""
+    found = []
+    for folder in folders:
+        for parent, _, names in os.walk(folder):
+            for path in (Path(parent, name) for name in names):
+                with suppress(FileNotFoundError):
+                    found += [path] if path.is_file() and text.encode() in path.read_bytes() else []
+    return found
+
+
 def test_secrets_are_in_no_file_or_argv_and_state_is_private(session):
-    user, pane = session.user, session.pane("sh", "-c", "echo open; read _")
-    pane.expect("open")
-    assert SECRET not in user.run("ps", "-axww", "-o", "args").stdout
-    pane.close()
-    assert (
-        SECRET
-        not in user.spwn_env(
-            "config", "--json", cwd=session.worktree, env={"PASSED": SECRET}
-        ).output
+    user = session.user
+    shown = user.spwn_env("config", "--json", cwd=session.worktree, env={"PASSED": SECRET})
+    assert SECRET not in shown.output
+    with session.pane("sh", "-c", "echo open; read _") as pane:
+        pane.expect("open")
+        assert SECRET not in user.run("ps", "-axww", "-o", "args").stdout
+        assert files_that_hold(SECRET, user.home, user.cache) == []
+    assert user.state / "sessions" / session.id / "record.json" in files_that_hold(
+        "PASSED", user.home
     )
-    stored = [
-        path for root in (user.home, user.cache) for path in root.rglob("*") if path.is_file()
-    ]
-    assert [path for path in stored if SECRET.encode() in path.read_bytes()] == []
     assert stat.S_IMODE(user.state.stat().st_mode) == 0o700
 
 
