@@ -1,5 +1,8 @@
 """Every failure that a user can meet says what happened, then what to do."""
 
+import errno
+import subprocess
+
 COULD_NOT_ENTER = 125
 
 
@@ -29,3 +32,23 @@ class Unreachable(SpwnEnvError):
 
 class Lost(SpwnEnvError):
     """A stopped environment will never start again, so a new one takes its place."""
+
+
+# What can go wrong through no bug of ours, and so gets no traceback.
+FAILURES = (SpwnEnvError, OSError, subprocess.TimeoutExpired)
+
+
+def explain(error: SpwnEnvError | OSError | subprocess.TimeoutExpired) -> SpwnEnvError:
+    if isinstance(error, SpwnEnvError):
+        return error
+    if isinstance(error, subprocess.TimeoutExpired):
+        return SpwnEnvError(
+            f"{error.cmd[0]} did not finish within {error.timeout:.0f} s.",
+            "Try again with --verbose to see the command.",
+        )
+    where = f" ({error.filename})" if error.filename else ""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return SpwnEnvError(
+            f"The disk is full{where}.", "Free some space (`spwn-env gc` may help) and try again."
+        )
+    return SpwnEnvError(f"{error.strerror or error}{where}.", "Fix that, then try again.")

@@ -2,8 +2,6 @@
 
 import argparse
 import atexit
-import errno
-import subprocess
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -12,7 +10,7 @@ from gc import freeze as skip_collection
 from importlib import import_module
 
 from spwn_env import __version__, output
-from spwn_env.errors import SpwnEnvError
+from spwn_env.errors import FAILURES, explain
 
 COMMANDS = {
     "init": "install or remove a host's hooks",
@@ -58,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except BrokenPipeError:
         return 141
-    except (SpwnEnvError, OSError, subprocess.TimeoutExpired) as error:
+    except FAILURES as error:
         failure = explain(error)
         output.say(str(failure))
         return failure.exit_code
@@ -85,19 +83,3 @@ def build_parser(names: Sequence[str]) -> argparse.ArgumentParser:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser
-
-
-def explain(error: SpwnEnvError | OSError | subprocess.TimeoutExpired) -> SpwnEnvError:
-    if isinstance(error, SpwnEnvError):
-        return error
-    if isinstance(error, subprocess.TimeoutExpired):
-        return SpwnEnvError(
-            f"{error.cmd[0]} did not finish within {error.timeout:.0f} s.",
-            "Try again with --verbose to see the command.",
-        )
-    where = f" ({error.filename})" if error.filename else ""
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return SpwnEnvError(
-            f"The disk is full{where}.", "Free some space (`spwn-env gc` may help) and try again."
-        )
-    return SpwnEnvError(f"{error.strerror or error}{where}.", "Fix that, then try again.")

@@ -2,12 +2,10 @@
 
 import os
 import signal
-import subprocess
 import sys
 
 from spwn_env import launcher, output
-from spwn_env.cli import explain
-from spwn_env.errors import COULD_NOT_ENTER, SpwnEnvError
+from spwn_env.errors import COULD_NOT_ENTER, FAILURES, explain
 from spwn_env.hosts import attachment
 from spwn_env.hosts.routes import Route
 from spwn_env.repo import worktree_root
@@ -31,7 +29,7 @@ def main() -> int:
         argv = ["claude"] if os.environ.get("SPWN_ENV_SESSION") else _way_in()
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         os.execvp(argv[0], [*argv, *arguments])
-    except (SpwnEnvError, OSError, subprocess.TimeoutExpired) as error:
+    except FAILURES as error:
         output.say(str(explain(error)))
         return COULD_NOT_ENTER
 

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from spwn_env import files, leases, output, process, state
-from spwn_env.errors import SpwnEnvError
+from spwn_env.errors import FAILURES
 from spwn_env.hosts import routes
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_AFTER_FAILURE = 0.25, 3.0, 60.0
@@ -45,7 +45,7 @@ def watch() -> None:
                 if time.monotonic() >= not_before.get(session.folder.name, 0):
                     leases.expire(session)
                 pause = min(pause, leases.idle_timeout(session) / 10)
-            except (SpwnEnvError, OSError, subprocess.TimeoutExpired) as error:
+            except FAILURES as error:
                 not_before[session.folder.name] = time.monotonic() + _PAUSE_AFTER_FAILURE
                 with suppress(OSError), session.log.open("a", encoding="utf-8") as log:
                     print(output.harmless(f"spwn-env: could not expire: {error}"), file=log)

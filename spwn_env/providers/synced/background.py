@@ -10,8 +10,9 @@ from typing import NoReturn
 
 from spwn_env import files
 from spwn_env.agents import agents_in_use
+from spwn_env.errors import FAILURES
 from spwn_env.providers.synced import SyncedProvider, notices
-from spwn_env.providers.synced.line import FAILURES, Line
+from spwn_env.providers.synced.line import Line
 from spwn_env.providers.synced.link import Gone
 from spwn_env.providers.synced.lookout import Lookout
 from spwn_env.providers.synced.pane import Pane

@@ -17,11 +17,10 @@ from contextlib import suppress
 from typing import NoReturn
 
 from spwn_env import files, host_values
-from spwn_env.cli import explain
-from spwn_env.errors import Unreachable
+from spwn_env.errors import FAILURES, Unreachable, explain
 from spwn_env.providers.synced import SyncedProvider, control, notices
 from spwn_env.providers.synced.background import Background
-from spwn_env.providers.synced.line import FAILURES, Line
+from spwn_env.providers.synced.line import Line
 from spwn_env.providers.synced.link import Gone
 from spwn_env.providers.synced.pane import Pane
 

@@ -1,20 +1,17 @@
 """The keeper's link, shared by its threads, and made again when it has died."""
 
-import subprocess
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from spwn_env.cli import explain
-from spwn_env.errors import SpwnEnvError, Unreachable
+from spwn_env.errors import FAILURES, Unreachable, explain
 from spwn_env.providers.synced import SyncedProvider, notices
 from spwn_env.providers.synced.link import Gone, Link
 from spwn_env.transports.shell import Shell
 
 T = TypeVar("T")
-FAILURES = (SpwnEnvError, OSError, subprocess.TimeoutExpired)
 
 
 class Line:

@@ -3,8 +3,7 @@
 from shlex import join, quote
 
 from spwn_env import launcher
-from spwn_env.cli import explain
-from spwn_env.errors import SpwnEnvError, Unreachable
+from spwn_env.errors import SpwnEnvError, Unreachable, explain
 from spwn_env.providers.synced import SyncedProvider, notices
 from spwn_env.providers.synced.link import Link
 from spwn_env.providers.synced.site import Site, token_prefix
