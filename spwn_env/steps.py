@@ -26,6 +26,10 @@ def named(spec: Spec, phases: Sequence[Phase] = get_args(Phase)[1:]) -> dict[str
     }
 
 
+def is_cached(spec: Spec) -> bool:
+    return bool(spec.provider == "docker" and spec.cache and named(spec, CACHEABLE))
+
+
 def pending(session: Session) -> dict[str, Step]:
     steps = named(session.spec)
     return {name: step for name, step in steps.items() if name not in session.record.done}

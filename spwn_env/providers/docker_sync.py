@@ -17,7 +17,7 @@ from spwn_env import host_values, launcher, output
 from spwn_env.errors import SpwnEnvError, Unreachable, UsageError
 from spwn_env.providers import Observation, Plan, Provider
 from spwn_env.providers.docker import container, endpoint
-from spwn_env.providers.docker.box import Box, step_user, steps_may_use_sudo
+from spwn_env.providers.docker.box import Box, step_user, steps_can_be_root, steps_may_use_sudo
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.providers.docker.user_image import Image
 from spwn_env.providers.ssh import transport_of
@@ -156,8 +156,7 @@ class DockerSyncProvider(SyncedProvider):
 
     def after_steps(self) -> None:
         """The sync runs as the user, and could not change what a step made as root."""
-        spec, facts = self.session.spec, self._image.facts
-        if spec.user == "root" or steps_may_use_sudo(spec, facts):
+        if steps_can_be_root(self.session.spec, self._image.facts):
             with suppress(SpwnEnvError):  # the step's own failure says more
                 self._own_the_copy()
         super().after_steps()

@@ -25,8 +25,8 @@ def furnish(
     repo, place = session.repo, session.record.place
     git_config = repo.git_config()
     layout = bind.lay_out(repo, git_config)
-    cache = session.spec.cache if session.spec.provider == "docker" else None
-    outputs = cache.outputs if cache and steps.named(session.spec, steps.CACHEABLE) else ()
+    cache = session.spec.cache
+    outputs = cache.outputs if cache and steps.is_cached(session.spec) else ()
     place["empty_folders"] = [*layout.empty_folders, *outputs]
     rules = git_settings.ignore_rules(git_config, place["empty_folders"])
     launcher.install_scripts(session, {"gitignore": rules})

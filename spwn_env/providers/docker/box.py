@@ -222,5 +222,10 @@ def steps_may_use_sudo(spec: Spec, facts: Facts) -> bool:
     return bool(spec.steps) and has_tools and not _keeps_privileges(spec)
 
 
+def steps_can_be_root(spec: Spec, facts: Facts) -> bool:
+    """Whether setup may leave files of root's."""
+    return spec.user == "root" or ("sudo" in facts.programs and bool(spec.steps))
+
+
 def _keeps_privileges(spec: Spec) -> bool:
     return any("no-new-privileges" in arg and arg.endswith("false") for arg in spec.run_args)

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from spwn_env import files, host_values, launcher, output, process, steps
 from spwn_env.errors import UsageError
 from spwn_env.providers.docker import container, outputs, snapshots, user_image
+from spwn_env.providers.docker.box import steps_can_be_root
 from spwn_env.providers.docker.engine import EngineError
 from spwn_env.providers.docker.snapshots import Snapshot
 from spwn_env.providers.docker.user_image import Image
@@ -152,7 +153,7 @@ def _file_with_a_secret(provider: "DockerProvider", base: Image) -> str | None:
     changes = box.engine.api("GET", f"/containers/{box.name}/changes") or []
     listed = "".join(f"{change['Path']}\0" for change in changes)
     found = box.sh(
-        "0" if provider.steps_can_be_root else base.facts.user,
+        "0" if steps_can_be_root(session.spec, base.facts) else base.facts.user,
         launcher.shell_source("find-values.sh"),
         *_targets(session),
         input=os.fsencode("\n".join([*secrets, "", listed])),

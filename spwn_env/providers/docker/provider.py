@@ -15,7 +15,7 @@ from spwn_env.agents.binaries import Platform
 from spwn_env.errors import SpwnEnvError
 from spwn_env.providers import Observation, Plan, Provider, shared_files
 from spwn_env.providers.docker import user_image
-from spwn_env.providers.docker.box import Box, step_user, steps_may_use_sudo
+from spwn_env.providers.docker.box import Box, step_user, steps_can_be_root, steps_may_use_sudo
 from spwn_env.providers.docker.container import Container
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.providers.docker.user_image import Image
@@ -52,7 +52,7 @@ class DockerProvider(Provider):
         session, spec = self.session, self.session.spec
         tripwire.report_changes(session, tripwire.replaced(session))
         image = self.box.image()
-        if spec.cache and steps.named(spec, steps.CACHEABLE):
+        if steps.is_cached(spec):
             from spwn_env.providers.docker import cached_setup
 
             image = cached_setup.create(self, image)
@@ -109,16 +109,11 @@ class DockerProvider(Provider):
             self._write_scripts(image)
         self.reclaim_after_steps()
 
-    @property
-    def steps_can_be_root(self) -> bool:
-        spec, facts = self.session.spec, self._image.facts
-        return spec.user == "root" or ("sudo" in facts.programs and bool(spec.steps))
-
     def reclaim_after_steps(self, *folders: str) -> None:
         from spwn_env.providers.docker.ownership import reclaim
 
         session, image = self.session, self._image
-        if self.steps_can_be_root:
+        if steps_can_be_root(session.spec, image.facts):
             reclaim(self.box.engine, session, image.tag, session.repo, *folders, only_roots=True)
 
     def destroy(self, *, keep_data: bool) -> None:
