@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -14,6 +15,12 @@ def ordinary_user():
         lab.missing(
             "root hides faults of ownership: use `make test`, or `tests/lab/lab run pytest`"
         )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """Under `make test &`, every program that a test starts would ignore Ctrl-C."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
