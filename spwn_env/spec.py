@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
+DEFAULT_PIDS = 4096
+
 Command = tuple[str, ...]
 Phase = Literal[
     "initialize",  # on the host, before every create and start

@@ -1,6 +1,7 @@
 """The local sandbox: the system read-only, the home folder hidden, and a container's mounts."""
 
 import os
+import re
 import struct
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from spwn_env import files, launcher, process
 from spwn_env.agents import agents_in_use, binaries, homes
 from spwn_env.errors import SpwnEnvError
 from spwn_env.providers import shared_files
-from spwn_env.spec import Mount
+from spwn_env.spec import DEFAULT_PIDS, Mount
 from spwn_env.state import Session
 from spwn_env.workspace import bind
 
@@ -31,6 +32,11 @@ def require() -> str:
             'Allow unprivileged user namespaces, or use provider = "docker".',
         )
     return bwrap
+
+
+def can_limit_processes() -> bool:
+    """An older kernel counts all of the user's processes, and not those of one namespace."""
+    return [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]] >= [5, 14]
 
 
 def furnish(session: Session) -> tuple[list[str], dict[str, str]]:
@@ -60,6 +66,8 @@ def furnish(session: Session) -> tuple[list[str], dict[str, str]]:
             words += ["--ro-bind" if mount.read_only else "--bind", mount.source, mount.target]
     words += ["--remount-ro", "/", "--chdir", "/", "--"]
     words += ["/bin/sh", f"{launcher.SCRIPTS_INSIDE}/sandbox.sh", "inside"]
+    pids = session.spec.limits.pids or DEFAULT_PIDS
+    words.append(str(pids) if can_limit_processes() else "unlimited")
     launcher.install_scripts(session, {"sandbox.sh": launcher.shell_source("sandbox.sh")})
     files.write_atomically(session.scripts_dir / "seccomp", _no_typing_filter())
     return words, {**env, "HOME": home, "TMPDIR": "/tmp"}

@@ -7,7 +7,7 @@ from shlex import join
 from spwn_env import host_values, launcher, output, process
 from spwn_env.errors import UsageError
 from spwn_env.providers import Observation, Plan, Provider, shared_files
-from spwn_env.spec import Limits, Spec
+from spwn_env.spec import Spec
 from spwn_env.state import Session
 from spwn_env.workspace import tripwire
 
@@ -17,8 +17,16 @@ class LocalProvider(Provider):
         """There is only one of these."""
 
     def plan(self, spec: Spec) -> Plan:
+        limits_processes = False
+        if spec.sandbox:
+            from spwn_env.providers import bubblewrap
+
+            bubblewrap.require()
+            limits_processes = bubblewrap.can_limit_processes()
         for key, is_set in {
-            "limits": spec.limits != Limits(),
+            "limits.memory": spec.limits.memory,
+            "limits.cpus": spec.limits.cpus,
+            "limits.pids": spec.limits.pids and not limits_processes,
             "network.allow": spec.allow is not None,
             "workspace": spec.workspace != "bind",
         }.items():
@@ -27,10 +35,6 @@ class LocalProvider(Provider):
                     f"The local provider cannot enforce `{key}`.",
                     'Take it out, or use provider = "docker".',
                 )
-        if spec.sandbox:
-            from spwn_env.providers import bubblewrap
-
-            bubblewrap.require()
         return Plan(spec, {})
 
     def inspect(self) -> Observation:

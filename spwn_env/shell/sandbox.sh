@@ -1,10 +1,13 @@
 #!/bin/sh
-# Usage: sandbox.sh outside BWRAP… -- /bin/sh sandbox.sh inside COMMAND…
+# Usage: sandbox.sh outside BWRAP… -- /bin/sh sandbox.sh inside PROCESSES COMMAND…
 # bubblewrap's own processes would die of the command's Ctrl-C, and hold its output open for as long
 # as anything runs in the background. So the streams and the signals go past them.
 side=$1
 shift
 if [ "$side" = inside ]; then
+    # shellcheck disable=SC3045 # bash has the first and dash the second; a lower limit stays
+    { ulimit -u "$1" || ulimit -p "$1"; } 2>/dev/null
+    shift
     exec env --default-signal=INT,QUIT "$@" <&6 >&7 2>&8 6<&- 7>&- 8>&-
 fi
 

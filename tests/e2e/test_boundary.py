@@ -210,14 +210,17 @@ def test_a_revival_ignores_an_edited_config(user, image):
     assert session.sh("ls ~/.ssh") == "id"
 
 
-def test_processes_are_limited(user, image):
+@pytest.mark.parametrize("kind", ISOLATED)
+def test_processes_are_limited(user, image, kind):
     start_many = "for n in $(seq 60); do sleep 3 >/dev/null 2>&1 & done"
-    free = start(user, "docker", image)
-    assert (
-        lab.docker("inspect", "-f", "{{.HostConfig.PidsLimit}}", free.container).strip() == "4096"
-    )
+    free = start(user, kind, image)
+    if kind == "docker":
+        assert lab.docker("inspect", "-f", "{{.HostConfig.PidsLimit}}", free.container) == "4096"
+    else:
+        assert free.sh("grep processes /proc/self/limits").split()[2:4] == ["4096", "4096"]
     free.sh(start_many)
-    limited = start(user, "docker", image, limits={"pids": 30})
+    limited = start(user, kind, image, limits={"pids": 30})
+    limited.sh("for n in $(seq 15); do sleep 0.2 & done; wait")
     assert "fork" in limited.run("sh", "-c", start_many, check=False).stderr
 
 

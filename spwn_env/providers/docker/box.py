@@ -13,10 +13,9 @@ from spwn_env.providers.docker import container, user_image
 from spwn_env.providers.docker.container import RECORD_LABEL, Container
 from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.providers.docker.user_image import Facts, Image
-from spwn_env.spec import Spec
+from spwn_env.spec import DEFAULT_PIDS, Spec
 from spwn_env.state import Session
 
-DEFAULT_PIDS = 4096
 _SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 
 
