@@ -1,5 +1,6 @@
 """`workspace = "sync"`: what a container with its own copy adds to the conformance suite."""
 
+import re
 import urllib.request
 from contextlib import suppress
 
@@ -73,6 +74,31 @@ def test_claude_finishes_a_turn(user, spwn, image, model_api, request, over_ssh)
     assert plan.answer in session.transcript().read_text()
     kinds = lab.docker("inspect", "--format={{range .Mounts}}{{.Type}} {{end}}", name_of(session))
     assert sorted(kinds.split()) == ["volume" if over_ssh else "bind", "volume", "volume"]
+
+
+def test_a_port_of_docker_over_ssh_is_forwarded(user, image, request):
+    if not user.which("bwrap"):
+        lab.missing("bubblewrap, which gives the client a loopback of its own, is not installed")
+    (user.bin / "claude").unlink()
+    ssh = sshd.servers(request).on_the_engines_network(user)
+    repo = user.repo({"image": image, "ssh": ssh, "ports": [8000]}, approve=True)
+    script = """set -e; trap 'spwn-env down' EXIT
+    for flag in "" --rebuild; do
+        spwn-env up $flag
+        spwn-env exec -- sh -c 'python3 -m http.server -b 127.0.0.1 8000 >/dev/null 2>&1 &'
+        url=$(spwn-env exec -- printenv SPWN_ENV_URL_8000)
+        for _ in $(seq 100); do python3 -c "$0" "$url/README.md" && break; sleep 0.2; done
+        echo "at $url"
+    done"""
+    get = (
+        "import sys, urllib.request as r; print(r.urlopen(sys.argv[1], timeout=5).read().decode())"
+    )
+    laptop = ["bwrap", "--dev-bind", "/", "/", "--unshare-net"]
+    env = {"DOCKER_HOST": user.no_engine, "PATH": f"{user.bin}:/usr/local/bin:/usr/bin:/bin"}
+    printed = user.run(*laptop, "sh", "-c", script, get, cwd=repo, env=env).stdout
+    first, second = re.findall(r"A scratch project.\s+at (\S+)", printed)
+    assert first == second
+    assert user.leftovers() == []
 
 
 def test_the_turn_hook_only_warns_for_a_bound_worktree(user, spwn, image):

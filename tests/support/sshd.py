@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from unittest import mock
 
 from pytest_docker.plugin import get_docker_services
@@ -76,6 +77,21 @@ class Servers:
             },
         )
         return {"host": "devbox", "config": str(user.home / ".ssh/config")}
+
+    def on_the_engines_network(self, user):
+        """A [ssh] table for a devbox whose loopback is the engine's, as on one real machine."""
+        ssh = self.settings(user)
+        image = lab.docker("commit", self.container)
+        user.closers.append(lambda: lab.docker("rmi", "--force", image, check=False))
+        run = f"run --rm -i --network=host --volumes-from={self.container} {image}"
+        sshd = (
+            "/usr/sbin/sshd -i -h /etc/ssh/own_key -o AuthorizedKeysFile=/etc/ssh/authorized_keys"
+        )
+        config = Path(ssh["config"])
+        config.write_text(
+            f"ProxyCommand docker -H {lab.endpoint()} {run} {sshd}\n{config.read_text()}"
+        )
+        return ssh
 
     def sh(self, script, *args, user="bash-user", check=True):
         """Run a script on devbox, by another way than SSH."""
