@@ -1,12 +1,15 @@
 """What is ours and serves nobody any more."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 from spwn_env import approval, config, files, leases, lifecycle, output
+from spwn_env.agents import download
 from spwn_env.errors import SpwnEnvError, Unreachable
 from spwn_env.providers.docker import build, container, recovery, snapshots, user_image
 from spwn_env.providers.docker.engine import Engine, EngineError
@@ -54,6 +57,16 @@ def unused_snapshots() -> Iterator[Leftover]:
         if not snapshot.users:
             of = f"of {about.repo}" if (about := snapshot.about) else "that was never finished"
             yield Leftover(f"a setup snapshot {of}", snapshot.drop)
+
+
+def old_agent_builds() -> Iterator[Leftover]:
+    """Those that a newer build had replaced before the oldest session began."""
+    began = min((session.record.created for session in loaded_sessions()), default=math.inf)
+    for platform in download.builds_dir().glob("*"):
+        builds = sorted(platform.glob("claude-*"), key=os.path.getmtime)
+        for old, new in pairwise(builds):
+            if os.path.getmtime(new) < began:
+                yield Leftover(f"the old build {old}", old.unlink)
 
 
 def _why_dead(session: Session) -> str | None:

@@ -1,5 +1,5 @@
 """Remove our own leftovers: sessions whose worktree is gone or that have expired, engine objects
-with no session, and unused snapshots. Live sessions and unsynced work stay."""
+with no session, unused snapshots and old agent builds. Live sessions and unsynced work stay."""
 
 import argparse
 from itertools import chain
@@ -20,6 +20,7 @@ def run(args: argparse.Namespace) -> int:
     for what, remove in chain(
         leftovers.of_sessions(),
         leftovers.unused_snapshots(),
+        leftovers.old_agent_builds(),
         leftovers.on_engines(),
         leftovers.in_clusters(),
     ):

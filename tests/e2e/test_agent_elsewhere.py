@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import json
+import os
 import sys
 import tarfile
 import threading
@@ -67,6 +68,13 @@ def test_the_matching_linux_build_is_fetched_once(new_user, npm, image):
     for _ in range(2):
         assert spwn.create(repo).run("claude", "--version").stdout == real
     assert npm.paths.count("/claude.tgz") == 1
+
+    (used,) = new_user.cache.glob("claude/*/claude-*")
+    write(used.parent, {"claude-1.0.0": "", "claude-2.0.0": ""})
+    os.utime(used.with_name("claude-1.0.0"), (0, 0))
+    os.utime(used, (1, 1))
+    new_user.spwn_env("gc")
+    assert sorted(used.parent.glob("claude-*")) == [used, used.with_name("claude-2.0.0")]
 
 
 def test_a_damaged_download_is_refused_and_the_session_still_opens(new_user, npm, image):

@@ -20,6 +20,11 @@ from spwn_env.transports import Transport
 from spwn_env.transports.shell import ScriptFailed, Shell, assignments
 
 _OLDEST_GIT = (2, 25)
+_SAY_IF_MISSING = '[ -x "$target" ] && [ ! -h "$target" ] || { mkdir -p "$cache"; echo missing; }'
+# Agents are large and change daily. A link frees the space, and an old session still finds one.
+_RETIRE_OLD_COPIES = """for old in "${target%-*}"-*; do
+    [ -z "$(find "$old" -mtime +7)" ] || ln -sf "$target" "$old"
+done"""
 
 
 class Facts(NamedTuple):
@@ -81,12 +86,14 @@ def send_programs(
             continue
         status = source.stat()
         version = files.digest(str(source), str(status.st_size), str(status.st_mtime_ns))
-        target = sent[agent.name] = f"{cache}/{agent.name}-{version}"
-        if shell.run(f"[ -x {quote(target)} ] || {{ mkdir -p {quote(cache)}; echo missing; }}"):
+        target = sent[agent.name] = f"{cache}/{agent.name}-{'-'.join(platform)}-{version}"
+        if shell.run(assignments(cache=cache, target=target) + _SAY_IF_MISSING):
             output.say(
                 f"copying {agent.name} to {shell.transport.name} ({status.st_size >> 20} MB)"
             )
             (writer or shell.transport).install(source, target)
+            with suppress(ScriptFailed), Shell(writer or shell.transport) as writing:
+                writing.run(assignments(target=target) + _RETIRE_OLD_COPIES)
     return sent
 
 
