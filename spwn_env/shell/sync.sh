@@ -119,6 +119,34 @@ left_out() {
   done
 }
 
+# The session's other worktrees are not synced, but its branches are. So this commits what only
+# such a worktree holds, to a branch of its own.
+save_other_worktrees() {
+  for entry in "$work"/.git/worktrees/*; do
+    { read -r pointer <"$entry/gitdir" && cd "$entry" && cd "${pointer%/.git}"; } 2>/dev/null ||
+      continue
+    save_worktree "left-in-${entry##*/}"
+  done
+}
+
+save_worktree() (
+  git() {
+    command git --git-dir=.git -c core.hooksPath=/dev/null -c core.fsmonitor= \
+      -c user.name=spwn-env -c user.email=spwn-env@localhost "$@"
+  }
+  export GIT_INDEX_FILE="$store/other-index"
+  rm -f "$GIT_INDEX_FILE" "$GIT_INDEX_FILE.lock"
+  [ ! -e "$entry/index" ] || cp -p "$entry/index" "$GIT_INDEX_FILE"
+  git add --all
+  tree=$(git write-tree)
+  commit=$(git rev-parse -q --verify HEAD) || :
+  if [ "$tree" != "$(git rev-parse -q --verify 'HEAD^{tree}')" ]; then
+    commit=$(git commit-tree -m "Uncommitted work in $PWD" ${commit:+-p "$commit"} "$tree")
+  fi
+  [ -z "$(git for-each-ref --count=1 --contains="$commit" refs/heads refs/remotes)" ] || return 0
+  git update-ref "refs/heads/$1" "$commit"
+)
+
 # survey FOLDER…: who this copy is, its repositories' refs, and then its files.
 survey() {
   [ -f "$store/identity" ] && [ -f "$store/index" ] && [ -e "$work/.git" ] || return 0

@@ -40,12 +40,23 @@ spwn_ask() {
     printf '%s\0' $# "$@" >&4
     while read -r spwn_verdict spwn_detail <&5; do
         case $spwn_verdict in
-            hello) ;;
             say) printf '%s\n' "$spwn_detail" >&2 ;;
-            *) return 0 ;;
+            go | refuse | revive | exit) return 0 ;;
         esac
     done
     return 1
+}
+
+# Runs beside the command. The keeper holds the other end of the replies until it or we have ended.
+spwn_replace_dead_keeper() {
+    exec <&5 >/dev/null 2>&1 4>&- 5<&-
+    for spwn_patience in 1 2 4 8 16 32 64 128; do
+        while read -r _; do :; done
+        [ -p "$spwn_pipe.replies" ] || return
+        PATH=$spwn_path sleep "$spwn_patience"
+        [ -p "$spwn_pipe.replies" ] || return
+        spwn_env remote keep -- "$spwn_folder" </dev/null
+    done
 }
 
 { read -r spwn_time _ </proc/uptime; } 2>/dev/null || spwn_time=$(/bin/date +%s)
@@ -68,6 +79,7 @@ case $spwn_verdict in
 esac
 
 [ -z "${SPWN_ENV_STEP-}" ] || spwn_client=$spwn_client_for_steps
+spwn_replace_dead_keeper &
 (
     spwn_hang_up
     eval "$spwn_context"
@@ -75,6 +87,7 @@ esac
     unset SPWN_ENV_VALUES $spwn_unset
     eval "exec $spwn_client"' "$spwn_token"'
 )
+{ kill -s KILL $! && wait $!; } 2>/dev/null
 
 spwn_ask leave || { spwn_call_keeper && spwn_ask leave; } || {
     echo 'spwn-env: The session ended before the command did.' >&2

@@ -236,12 +236,14 @@ def test_more_panes_than_one_connection_carries(session):
 
 
 def test_an_open_pane_is_kept_in_step_and_outlives_its_keeper(session):
-    script = "echo ready; until [ -e go ]; do sleep .1; done; rm go; touch went; read -r _; touch z"
+    rounds = "for n in 1 2; do until [ -e go$n ]; do sleep .1; done; touch went$n; done"
+    script = f"echo ready; {rounds}; read -r _; touch z"
     with session.pane("sh", "-c", script) as pane:
         pane.expect("ready")
-        (session.worktree / "go").touch()
-        lab.eventually((session.worktree / "went").exists)
-        kill_keeper(session)
+        for n in 1, 2:
+            (session.worktree / f"go{n}").touch()
+            lab.eventually((session.worktree / f"went{n}").exists)
+            kill_keeper(session)
         pane.type("\r")
         assert pane.wait() == 0
     assert (session.worktree / "z").exists()
@@ -337,6 +339,34 @@ def test_work_is_kept_there_when_the_worktree_is_gone(user, servers):
     assert servers.sh('cat "$1/late"; rm "$1/late"', work) == "precious"
     user.spwn_env("down", session.id)
     assert user.leftovers() == []
+
+
+def test_work_in_the_sessions_other_worktrees_outlives_down(user, servers):
+    session = create(user, servers)
+    session.sh(
+        """set -e; git worktree add -q ../clean; git worktree add -q ../removed; rm -r ../removed
+        git worktree add -qb half "../half done"; echo edit >"../half done/new"
+        git worktree add -q --detach ../detached; git -C ../detached commit -qm Own --allow-empty"""
+    )
+    said = user.spwn_env("down", session.id).stderr
+    half_done, detached = (f"{name_of(session)}/left-in-{n}" for n in ("half-done", "detached"))
+    assert said.count("branch left-in-") == 2 and half_done in said and detached in said
+    assert user.git(session.project, "show", f"{half_done}:new") == "edit"
+    assert user.git(session.project, "log", "--format=%s", detached).split() == ["Own", "Start"]
+    assert user.git(session.worktree, "status", "--porcelain") == ""
+
+
+def test_an_old_copy_of_an_agent_gives_way_to_a_new_one(user, servers):
+    write(user.home, {".codex/config.toml": ""})
+    sessions = []
+    for program in "/bin/echo", "/bin/true", "/bin/false":
+        shutil.copy(program, user.bin / "codex")
+        sessions.append(create(user, servers, shell="tcsh"))
+        if len(sessions) == 1:
+            sessions[0].sh('touch -d "30 days ago" "$(command -v codex)"')
+    # The first is now the second, which is too young to become the third.
+    ran = [session.run("codex", "text", check=False) for session in sessions]
+    assert [(each.returncode, each.stdout) for each in ran] == [(0, ""), (0, ""), (1, "")]
 
 
 def test_commands_end_when_the_heartbeat_stays_away(user):

@@ -38,6 +38,7 @@ def _empty(provider: SyncedProvider, site: Site, keep_data: bool) -> None:
         reap = launcher.shell_source("reap.sh")
         link.shell.run(join(["sh", "-c", reap, "sh", token_prefix(provider.session)]) + " || :")
         if link.shell.run(f"[ ! -d {quote(site.work)} ] || ls -A {quote(site.work)} | head -n 1"):
+            link.files.save_other_worktrees()
             link.sync(only_for_news=True, last=True)
             if unread := link.files.unreadable():
                 raise SpwnEnvError(f"{unread[0]} cannot be read there.", "Change its mode.")

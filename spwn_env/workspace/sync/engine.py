@@ -86,6 +86,10 @@ class Sync:
                     time.sleep(0.05 * (_ROUNDS - remaining))
         raise SpwnEnvError("The sync did not settle.", "Try again. Nothing is lost.")
 
+    def save_other_worktrees(self) -> None:
+        """Commit what only the remote's other worktrees hold. The next run brings it."""
+        self._remote.call("save_other_worktrees")
+
     def unreadable(self) -> list[str]:
         """The remote's paths that the last run had to skip, if nothing there has changed since."""
         return self._remote.call("left_out").decode(errors="replace").splitlines()
