@@ -1,7 +1,10 @@
 """Which engine a session is on, and what happens when that engine is away."""
 
+import json
+
 from tests.support import lab
 from tests.support.relay import Relay
+from tests.support.user import write
 
 
 def test_the_current_context_is_used_and_then_pinned(user, spwn, image):
@@ -24,6 +27,34 @@ def test_the_current_context_is_used_and_then_pinned(user, spwn, image):
     session.delete()
     assert user.leftovers() == []
     assert other.connections == 0
+
+
+def test_the_api_makes_the_container_that_the_docker_command_would(user, image):
+    repo = user.repo({"image": image, "pass_env": ["ODD"]}, approve=True)
+
+    def made():
+        told = user.spwn_env("up", "-v", "--rebuild", cwd=repo, env={"ODD": "é\udcff"}).stderr
+        (found,) = json.loads(lab.docker("inspect", *user.objects()))
+        config, host = found["Config"], found["HostConfig"]
+        del config["Hostname"], config["Labels"]["spwn-env.record"]
+        config["Env"].sort()
+        # The command spells out these defaults.
+        idle = ("MemorySwappiness", "RestartPolicy", "ConsoleSize")
+        settings = {k: v for k, v in (config | host).items() if v and k not in idle}
+        return "run --detach" in told, settings
+
+    made()  # an image's first use starts a helper
+    by_command, direct = made()
+    assert not by_command
+    write(user.bin, {"docker": f'#!/bin/sh\nexec {user.which("docker")} "$@"\n'})
+    user.spwn_env("down", cwd=repo)
+    assert made() == (True, direct)
+
+
+def test_the_proxies_of_the_docker_config_reach_the_session(user, spwn, image):
+    proxies = {"default": {"httpProxy": "http://127.0.0.1:1"}}
+    write(user.home, {".docker/config.json": json.dumps({"proxies": proxies})})
+    assert spwn.create(user.repo({"image": image})).sh("echo $http_proxy") == "http://127.0.0.1:1"
 
 
 def test_an_engine_that_is_away_loses_nothing(user, spwn, image):

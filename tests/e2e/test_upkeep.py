@@ -94,7 +94,8 @@ def test_doctor_finds_each_fault_and_names_its_remedy(user, image):
 
 def test_verbose_shows_each_outside_command_with_its_time(user, image):
     told = user.spwn_env("up", "--verbose", cwd=user.repo({"image": image})).stderr
-    assert re.search(r"\[\d+ ms\] \S*docker .* run --detach", told)
+    assert re.search(r"\[\d+ ms\] \S*git config", told)
+    assert re.search(r"\[\d+ ms\] Docker API: POST /containers/create", told)
 
 
 def test_bash_completes_commands_and_flags(user):

@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from spwn_env import files, host_values, launcher
+from spwn_env import host_values, launcher
 from spwn_env.errors import Lost, SpwnEnvError, UsageError
 from spwn_env.providers import Observation, Plan
 from spwn_env.providers.docker import container, user_image
-from spwn_env.providers.docker.container import RECORD_LABEL, Container
+from spwn_env.providers.docker.container import Container
 from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.providers.docker.user_image import Facts, Image
 from spwn_env.spec import DEFAULT_PIDS, Spec
@@ -76,11 +76,9 @@ class Box:
         if surroundings := self._surroundings():
             surroundings.attach(self.engine, self.session, new)
         if recoverable:
-            labels = self.session.folder / "labels"
             record = msgspec.structs.replace(self.session.record, stage="created", was_ready=True)
             if len(label := container.as_label(record)) < 60_000:  # Docker's longest line
-                files.write_atomically(labels, f"{RECORD_LABEL}={label}\n")
-                new.args.append(f"--label-file={labels}")
+                new.record = label
         new.run(self.engine, self.session, self.name)
         if surroundings:
             surroundings.started(self.engine, self.session)

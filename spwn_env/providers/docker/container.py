@@ -7,7 +7,9 @@ from urllib.parse import urlencode
 
 import msgspec
 
+from spwn_env import files
 from spwn_env.errors import SpwnEnvError
+from spwn_env.providers.docker import direct
 from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.spec import Mount
 from spwn_env.state import Session
@@ -28,26 +30,41 @@ class Container(msgspec.Struct):
     entrypoints: list[str] = []  # shell lines, run in the background at each start, as root
     command: list[str] = []  # run after them; the container outlives it
     secret_env: dict[str, str] = {}  # passed by name
+    record: str = ""  # for RECORD_LABEL
 
     def run(self, engine: Engine, session: Session, name: str) -> None:
-        args = ["run", "--detach", "--init", "--pull=never", *self.args, f"--name={name}"]
-        args += [f"--label={key}={value}" for key, value in session.labels.items()]
-        args += [f"--env={key}={value}" for key, value in self.env.items()]
-        args += [f"--env={key}" for key in self.secret_env]
-        args += map(mount_flag, self.mounts)
-        script = _IDLE
+        try:
+            self._run(engine, session, name)
+        except EngineError as error:
+            # A killed `up` can leave a request that finishes after we cleaned up.
+            if "already in use" not in error.cause or not remove(engine, session, name):
+                raise
+            self._run(engine, session, name)
+
+    def _run(self, engine: Engine, session: Session, name: str) -> None:
+        args, script = self.args + ["--user=0"] * bool(self.entrypoints), _IDLE
         if self.entrypoints or self.command:
             lines = ['(eval "${SPWN_ENV_VALUES-}"', *self.entrypoints, '"$@") &', _IDLE]
             script = "\n".join(lines)
-        args += ["--user=0"] if self.entrypoints else []
-        args += ["--entrypoint=/bin/sh", self.image, "-c", script, "sh", *self.command]
-        try:
-            engine.run(*args, env=self.secret_env)
-        except EngineError as error:
-            # A killed `up` can leave a `docker run` that finishes after we cleaned up.
-            if "already in use" not in error.cause or not remove(engine, session, name):
-                raise
-            engine.run(*args, env=self.secret_env)
+        command = ["-c", script, "sh", *self.command]
+
+        config = direct.settings(args, self.mounts)
+        if config and direct.command_adds_nothing(engine):
+            labels = session.labels | ({RECORD_LABEL: self.record} if self.record else {})
+            config |= {"Image": self.image, "Labels": labels}
+            config |= {"Entrypoint": ["/bin/sh"], "Cmd": command}
+            direct.run(engine, name, config, self.env | self.secret_env)
+            return
+
+        args = ["run", "--detach", "--init", "--pull=never", *args, f"--name={name}"]
+        args += [f"--label={key}={value}" for key, value in session.labels.items()]
+        if self.record:
+            files.write_atomically(session.folder / "labels", f"{RECORD_LABEL}={self.record}\n")
+            args.append(f"--label-file={session.folder / 'labels'}")
+        args += [f"--env={key}={value}" for key, value in self.env.items()]
+        args += [f"--env={key}" for key in self.secret_env]
+        args += map(mount_flag, self.mounts)
+        engine.run(*args, "--entrypoint=/bin/sh", self.image, *command, env=self.secret_env)
 
 
 def mount_flag(mount: Mount, *options: str) -> str:
