@@ -204,3 +204,15 @@ def test_down_after_the_engine_was_pruned(user, spwn, image):
     lab.docker("rmi", f"spwn-env/snapshot:{snapshots(user)[0].name}")
     session.delete()
     assert user.leftovers() == []
+
+
+def test_the_images_own_command_finds_the_copied_outputs(user, spwn):
+    user.env["SPWN_ENV_SNAPSHOT_MODE"] = "copy"
+    image = lab.derive(
+        'CMD ["sh", "-c", "cat /run/spwn-env/session/worktree/deps/stamp >/tmp/seen"]'
+    )
+    described = {".devcontainer.json": f'{{"image": "{image}", "overrideCommand": false}}'}
+    setup = {"run": "echo made >deps/stamp", "inputs": ["lock"], "outputs": ["deps"]}
+    user.closers.append(lambda: drop_snapshots(user))
+    session = spwn.create(user.repo({"setup": setup}, IGNORED | described, approve=True))
+    assert lab.eventually(lambda: session.sh("cat /tmp/seen || :")) == "made"

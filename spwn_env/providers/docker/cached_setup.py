@@ -83,11 +83,21 @@ def _run(provider: "DockerProvider", image: Image, snapshot: Snapshot | None, ow
             if "mount" not in error.cause:
                 raise
             provider.box.remove(keep_data=True)
-    copies = [
-        outputs.copy(snapshot.output(i) if snapshot else None, own / str(i), to)
-        for i, to in targets
-    ]
-    return provider.run(provider.furnish(image), *copies)
+    copies = [outputs.empty(own / str(i), to) for i, to in targets]
+
+    def fill() -> None:
+        if snapshot:
+            for index, copy in enumerate(copies):
+                outputs.fill(Path(copy.source), snapshot.output(index))
+
+    # The engine syncs its files to disk, and after a copy that waits for all of the copy. So the
+    # container comes first, unless it starts a program that may need the outputs.
+    new = provider.furnish(image)
+    if needs_outputs := new.entrypoints or new.command:
+        fill()
+    provider.run(new, *copies)
+    if not needs_outputs:
+        fill()
 
 
 def _make(

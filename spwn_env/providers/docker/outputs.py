@@ -36,19 +36,22 @@ def overlay(cached: Path, own: Path, target: str, labels: Mapping[str, str]) -> 
     )
 
 
-def copy(cached: Path | None, own: Path, target: str) -> Mount:
+def empty(own: Path, target: str) -> Mount:
+    folder = files.private_dir(own) / "copy"
+    folder.mkdir()
+    return Mount(str(folder), target)
+
+
+def fill(folder: Path, cached: Path) -> None:
     """Hard links would be quicker, but a write through one changes the cache."""
     from concurrent.futures import ThreadPoolExecutor
 
-    folder = files.private_dir(own) / "copy"
-    folder.mkdir()
-    entries = list(map(str, cached.iterdir())) if cached else []
+    entries = list(map(str, cached.iterdir()))
     # Many small files keep one `cp` waiting on the processor, not on the disk.
     workers = min(os.cpu_count() or 1, 8)
     shares = min(len(entries), max(workers, len(entries) // 500))
     with ThreadPoolExecutor(workers) as pool:
         list(pool.map(lambda first: _copy_into(folder, entries[first::shares]), range(shares)))
-    return Mount(str(folder), target)
 
 
 def _copy_into(folder: Path, entries: list[str]) -> None:
