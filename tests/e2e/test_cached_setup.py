@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import lab
+from tests.support import lab, targets
 from tests.support.user import write
 
 SECRET = "t0ken-f0r-the-index"
@@ -59,6 +59,16 @@ def test_setup_runs_once_and_each_session_has_a_private_copy(user, spwn, image, 
     first.sh("rm deps/*")
     first.delete()
     assert user.leftovers() == []
+
+
+@pytest.mark.parametrize("engine", ["podman", "podman_rootless"])
+def test_the_outputs_are_there_on_podman(user, spwn, image, engine, request):
+    targets.discover()[engine](user, request)
+    repo = project(user, image)
+    for _ in range(2):
+        in_output, in_home = spwn.create(repo).sh("cat deps/stamp ~/stamp").split()
+        assert in_output == in_home
+    assert runs(user) == 1
 
 
 def test_inputs_command_and_variables_are_the_key(user, spwn, image):

@@ -59,7 +59,8 @@ def create(provider: "DockerProvider", base: Image) -> Image:
             snapshot.use(own)
     if snapshot:
         session.record.done += steps.named(session.spec, steps.CACHEABLE)
-    _run(provider, image or base, snapshot, own)
+    if not (snapshot and _run_on_overlays(provider, image or base, snapshot, own)):
+        _run_on_copies(provider, image or base, snapshot, own)
     if is_new:
         for old in list(snapshots.surplus()):
             old.drop()
@@ -68,22 +69,36 @@ def create(provider: "DockerProvider", base: Image) -> Image:
     return image or base
 
 
-def _run(provider: "DockerProvider", image: Image, snapshot: Snapshot | None, own: Path) -> None:
-    session = provider.session
-    targets = list(enumerate(_targets(session)))
-    if snapshot and targets and outputs.can_overlay(image.facts.rootless, snapshot.folder, own):
-        new = provider.furnish(image)
-        new.args += [
-            outputs.overlay(snapshot.output(i), own / str(i), to, session.labels)
-            for i, to in targets
-        ]
-        try:
-            return provider.run(new)
-        except EngineError as error:
-            if "mount" not in error.cause:
-                raise
-            provider.box.remove(keep_data=True)
-    copies = [outputs.empty(own / str(i), to) for i, to in targets]
+def _run_on_overlays(
+    provider: "DockerProvider", image: Image, snapshot: Snapshot, own: Path
+) -> bool:
+    """False, with no container left, where the engine does not mount them."""
+    session, ignored = provider.session, snapshot.folder / "no-overlay"
+    targets = dict(enumerate(_targets(session)))
+    possible = outputs.can_overlay(image.facts.rootless, snapshot.folder, own)
+    if not (targets and possible) or ignored.exists():
+        return False
+    new = provider.furnish(image)
+    for index, target in targets.items():
+        cached = snapshot.output(index)
+        new.args.append(outputs.overlay(cached, own / str(index), target, session.labels))
+    try:
+        provider.run(new)
+        if all(outputs.was_mounted(own / str(index)) for index in targets):
+            return True
+        ignored.touch()  # Podman drops the options, and gives an empty volume
+    except EngineError as error:
+        if "mount" not in error.cause:
+            raise
+    provider.box.remove(keep_data=True)
+    return False
+
+
+def _run_on_copies(
+    provider: "DockerProvider", image: Image, snapshot: Snapshot | None, own: Path
+) -> None:
+    targets = enumerate(_targets(provider.session))
+    copies = [outputs.empty(own / str(index), target) for index, target in targets]
 
     def fill() -> None:
         if snapshot:

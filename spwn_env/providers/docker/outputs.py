@@ -36,6 +36,11 @@ def overlay(cached: Path, own: Path, target: str, labels: Mapping[str, str]) -> 
     )
 
 
+def was_mounted(own: Path) -> bool:
+    """The kernel makes this folder when it mounts an overlay."""
+    return (own / "work" / "work").exists()
+
+
 def empty(own: Path, target: str) -> Mount:
     folder = files.private_dir(own) / "copy"
     folder.mkdir()
