@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from tests.support import lab, network
+from tests.support import lab, network, targets
 from tests.support.user import toml, write
 
 LISTEN = """
@@ -146,3 +146,10 @@ def test_without_its_proxy_the_session_does_not_start(user, image):
     assert "proxy did not start" in failed.stderr and "a broken proxy" in failed.stderr
     assert not (repo / "ran").exists()
     assert user.objects() == []
+
+
+def test_podman_is_refused(user, image, request):
+    targets.discover()["podman"](user, request)
+    repo = user.repo({"image": image, "network": {"allow": []}})
+    refused = user.spwn_env("up", cwd=repo, check=False)
+    assert refused.returncode == 2 and "which Podman ignores" in refused.stderr

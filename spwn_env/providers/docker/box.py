@@ -31,6 +31,11 @@ class Box:
                 "`local.sandbox` is set, but the provider is docker.",
                 'Set provider = "local", or take it out.',
             )
+        if spec.allow is not None and self.engine.is_podman():
+            raise UsageError(
+                "`network.allow` rests on a network option of Docker's, which Podman ignores.",
+                "Use Docker, or take it out.",
+            )
         base = self._fetch_base(spec)
         metadata = (base["Config"].get("Labels") or {}).get("devcontainer.metadata", "")
         made_from = {"image": base["Id"]}
