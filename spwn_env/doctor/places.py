@@ -31,7 +31,7 @@ def _docker(spec: Spec) -> Iterator[Finding]:
     engine = Engine.current()
     engine.argv()
     version = engine.api("GET", "/version")
-    name = "Podman" if "Podman" in str(version.get("Components")) else "Docker"
+    name = "Podman" if engine.is_podman() else "Docker"
     yield Finding("engine", "ok", f"{name} {version['Version']} at {engine.endpoint.host}")
     if not spec.image:
         yield Finding("image", "ok", "It is built when a session needs it.")

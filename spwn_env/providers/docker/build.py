@@ -125,6 +125,11 @@ def present(engine: Engine, image: str) -> Any:
     raise SpwnEnvError(f"The image {image} is gone after its pull.", "Try again.")
 
 
+def has_buildkit(engine: Engine) -> bool:
+    """On Podman, buildx would build in a container of its own, and give the engine no image."""
+    return not engine.is_podman()
+
+
 def failure(what: str, outcome: process.Outcome) -> SpwnEnvError:
     return SpwnEnvError(
         f"The build of {what} failed. Its output ends:\n{outcome.tail}",
@@ -152,7 +157,7 @@ def _run(
     what = what or f"spwn-env's {kind} image"
     # Attestations would give each build of the same files another image id.
     env = {
-        "DOCKER_BUILDKIT": "1",
+        "DOCKER_BUILDKIT": "1" if has_buildkit(engine) else "0",
         "BUILDKIT_PROGRESS": "plain",
         "BUILDX_NO_DEFAULT_ATTESTATIONS": "1",
     }

@@ -32,6 +32,7 @@ _REDIRECTING = ("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_TLS", "DOCKER_TLS_VERIF
 _REMEDIES = {
     "no space left": "Free some space on the engine's disk: `spwn-env gc`, `docker system prune`.",
     "address pool": "Docker has run out of networks. Run `spwn-env gc`, or `docker network prune`.",
+    "invalid mount option": "Podman cannot mount a path with a comma in it. Rename that folder.",
     "bind source path": 'If the engine is on another machine, set workspace = "sync".',
 }
 
@@ -166,6 +167,9 @@ class Engine:
         options = (option.split(",")[0] for option in info.get("SecurityOptions") or [])
         names = {option.removeprefix("name=") for option in options}
         return names | ({"rootless"} if info.get("Rootless") else set())  # Podman's way
+
+    def is_podman(self) -> bool:
+        return "Podman" in str(self.api("GET", "/version").get("Components"))
 
     def ping(self) -> None:
         self._request("GET", "/_ping", None, _PING_SECONDS)

@@ -81,6 +81,9 @@ def _run_cli(
         *build.labels(session, "features", _WHAT),
     ]
     own = {"DOCKER_CONFIG": engine.endpoint.config_dir, "TMPDIR": str(workspace)}
+    if not build.has_buildkit(engine):
+        argv.append("--buildkit=never")
+        own["DOCKER_BUILDKIT"] = "0"
     env = engine.environment({**host, **own, "BUILDKIT_PROGRESS": "plain"})
     with progress.of_build(_WHAT) as on_line:
         outcome = process.stream(

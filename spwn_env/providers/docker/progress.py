@@ -10,7 +10,7 @@ from spwn_env import output
 
 Show = Callable[[int, int, str], None]  # how much is done, of how much, and that in words
 
-_STEP = r"(?:#\d+ \[(?:\S+ +)? *|Step )(\d+)/(\d+)(?:\]| :) (.*)"
+_STEP = r"(?:#\d+ \[(?:\S+ +)? *|Step |STEP )(\d+)/(\d+)(?:\]| ?:) (.*)"
 _SECONDS_BETWEEN_LINES = 5
 
 
