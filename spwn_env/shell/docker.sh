@@ -35,8 +35,9 @@ spwn_reap() {
         /bin/sh /run/spwn-env/session/reap.sh "$spwn_token"
 }
 
+# Any real call can queue for half a minute behind a hundred starting containers.
 spwn_ping() {
-    spwn_engine_call container inspect "$spwn_container"
+    printf 'GET /_ping HTTP/1.0\r\n\r\n' | eval "$spwn_docker system dial-stdio"
 }
 
 spwn_lost() {

@@ -19,12 +19,14 @@ spwn_client() {
     /bin/sh -c 'echo $$ >&4 && exec "$@" 4>&-' sh "$@"
 }
 
+# Gives up on a command that has not started: after 9 s of a silent engine, or 2 min of a busy one.
 spwn_tick() {
+    spwn_rounds=0
     while sleep 2; do
         if [ ! -e "$spwn_claim" ]; then
             spwn_ping &
-            sleep 5
-            if kill $! && [ ! -e "$spwn_claim" ]; then
+            sleep 7
+            if { kill $! || [ $((spwn_rounds += 1)) -gt 13 ]; } && [ ! -e "$spwn_claim" ]; then
                 : >"$spwn_pipe.hung"
                 kill -s KILL "$spwn_client_pid"
             fi

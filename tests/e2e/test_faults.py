@@ -6,6 +6,7 @@ import random
 import signal
 import socket
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -156,6 +157,15 @@ def test_a_silent_engine_is_given_up_on_by_name(user, spwn, repo):
     status = {entry["id"]: entry["status"] for entry in listing.json()}
     assert status[session.id] == status[other.id] == "unreachable"
     assert session.sh("ls") == other.sh("ls") == "README.md"
+
+
+def test_a_busy_engine_is_waited_for(user, spwn, repo):
+    relay = Relay(user)
+    user.env["DOCKER_HOST"] = relay.endpoint
+    session = spwn.create(repo)
+    relay.busy_until = time.monotonic() + 12
+    listed, _ = together(lambda: session.sh("ls"), lambda: user.spwn_env("up", cwd=repo))
+    assert listed == "README.md"
 
 
 def test_an_engine_that_crashed_and_came_back(user, spwn):

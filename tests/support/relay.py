@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from contextlib import suppress
 
 from tests.support import lab
@@ -12,6 +13,7 @@ class Relay:
         self.path = user.root / f"{name}.sock"
         self.endpoint = f"unix://{self.path}"
         self.connections = 0
+        self.busy_until = 0  # by time.monotonic(): till then, only pings are passed on
         self._engine = lab.endpoint().removeprefix("unix://")
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(str(self.path))
@@ -40,15 +42,23 @@ class Relay:
     def _join(self, client):
         with client, socket.socket(socket.AF_UNIX) as engine:
             engine.connect(self._engine)
-            sending = threading.Thread(target=_pour, args=[client, engine], daemon=True)
+            sending = threading.Thread(
+                target=_pour, args=[client, engine, self._queue], daemon=True
+            )
             sending.start()
             _pour(engine, client)
             sending.join()
 
+    def _queue(self, request):
+        if b"/_ping" not in request:
+            time.sleep(max(0, self.busy_until - time.monotonic()))
 
-def _pour(source, sink):
+
+def _pour(source, sink, before=None):
     with suppress(OSError):
         while chunk := source.recv(1 << 16):
+            if before:
+                before(chunk)
             sink.sendall(chunk)
     with suppress(OSError):
         sink.shutdown(socket.SHUT_WR)

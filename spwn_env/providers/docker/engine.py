@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     import docker
 
 _QUIET_SECONDS = 3
-_PING_SECONDS = 5
+_PING_SECONDS = 6
 _REDIRECTING = ("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_TLS", "DOCKER_TLS_VERIFY")
 _REMEDIES = {
     "no space left": "Free some space on the engine's disk: `spwn-env gc`, `docker system prune`.",
