@@ -71,10 +71,12 @@ def test_ctrl_c_arrives_once_and_a_persons_environment_stays(user, image):
     repo = project(user, None, {"image": image})
     user.spwn_env("up", cwd=repo)
     containers = user.objects()
-    count = (
-        "import signal, time; seen = []; signal.signal(2, lambda *_: seen.append(1)); "
-        "print('ready'); signal.pause(); time.sleep(0.5); print('interrupts:', len(seen))"
-    )
+    count = """import signal, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+print("ready")
+signal.sigwait([signal.SIGINT])
+time.sleep(0.5)
+print("interrupts:", 1 + (signal.SIGINT in signal.sigpending()))"""
     argv = ["spwn-env", "run", "--", sys.executable, "-c", count]
     with Terminal(argv, env=user.environment(), cwd=repo) as terminal:
         terminal.expect("ready")
