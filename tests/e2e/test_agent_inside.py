@@ -90,7 +90,8 @@ def converse(session, model_api, *flags):
     pane.type("\r")
     pane.expect_screen(plan.answer)
     assert plan.results == [session.id]
-    lab.eventually(lambda: plan.answer in session.transcript().read_text(), "the transcript")
+    transcript = lab.eventually(session.transcript, "the transcript")
+    lab.eventually(lambda: plan.answer in transcript.read_text(), "the answer in it")
     return pane, plan
 
 
@@ -137,7 +138,7 @@ def test_a_token_is_passed_by_name_and_written_nowhere(user, spwn, image, model_
     lab.docker("rm", "--force", session.container)
     plan = model_api.plan("touch started; while [ ! -e go-on ]; do sleep 0.1; done")
     run = start_headless(session, model_api, plan)
-    lab.eventually((session.worktree / "started").exists, "the agent", timeout=60)
+    lab.eventually((session.worktree / "started").exists, "the agent")
     assert token not in user.run("ps", "-eww", "-o", "args").stdout
     (session.worktree / "go-on").touch()
     assert final_answer(run) == plan.answer

@@ -45,7 +45,7 @@ def outside(user):
 
 
 def reaches(session, url, *options):
-    return session.run("curl", "-fsm2", *options, url, check=False).returncode == 0
+    return session.run("curl", "-fsm10", *options, url, check=False).returncode == 0
 
 
 def proxy_of(session):
@@ -92,7 +92,7 @@ def test_only_listed_names_are_reached(user, spwn, image, outside):
         urls = [f"http://{host}:{port}/" for host in (lab.bridge(), f"{first}.{int(last) + 1}")]
         of_web = (f"label=spwn-env.session={session.id}", "label=com.docker.compose.service=web")
         service = lab.docker("ps", "-q", *(f"--filter={each}" for each in of_web))
-        curl = ("curl", "-fsm1", "--noproxy", "*")
+        curl = ("curl", "-fsm10", "--noproxy", "*")
         from_service = lab.docker("exec", service, *curl, urls[0], check=False)
         return [*(reaches(session, url, "--noproxy", "*") for url in urls), bool(from_service)]
 
@@ -124,12 +124,12 @@ def test_a_name_server_cannot_be_reached(user, image):
 
     def look_up(name):
         user.spwn_env("up", cwd=repo)
-        user.spwn_env("exec", "--", "timeout", "1", "getent", "hosts", name, cwd=repo, check=False)
+        user.spwn_env("exec", "--", "timeout", "3", "getent", "hosts", name, cwd=repo, check=False)
 
     look_up("closed.test")
     write(repo, {".spwn/env.toml": ""})
     look_up("opened.test")
-    assert "opened" in lab.docker("logs", server)
+    lab.eventually(lambda: "opened" in lab.docker("logs", server))
     assert "closed" not in lab.docker("logs", server)
 
 

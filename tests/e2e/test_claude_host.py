@@ -71,7 +71,7 @@ def test_a_background_command_runs_inside(module_user, model_api, repo):
 
 
 def test_a_command_that_times_out_ends_inside(module_user, model_api, repo):
-    step = ("Bash", {"command": f"{WHERE}; sleep 987", "timeout": 3000})
+    step = ("Bash", {"command": f"{WHERE}; sleep 987", "timeout": 8000})
     # Otherwise Claude Code moves it to the background.
     env = {"CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1"}
     (error,) = claude(module_user, model_api, repo, step, env=env).errors

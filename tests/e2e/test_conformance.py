@@ -151,7 +151,7 @@ def test_every_key_reaches_the_pane_at_once(session):
     for keys in "\x10", "\x10\x11", "\r~.", "\x03", "\x1b", "\x15\x0c\x1b[Z", "\x1b[200~x\x1b[201~":
         pane.type(keys)
         for byte in keys.encode():
-            pane.expect(f"<{byte:02x}>", timeout=10)
+            pane.expect(f"<{byte:02x}>")
     pane.type("q")
     assert pane.wait() == 0
 

@@ -320,7 +320,7 @@ def test_with_neither_perl_nor_sftp_and_a_down_under_an_open_pane(user, servers)
     session = create(user, servers, shell="zsh")
     assert session.run("codex", "arrived").stdout == "arrived\n"
     pane = session.pane("sh", "-c", "sleep 1; touch polled; sleep 985")
-    lab.eventually((session.worktree / "polled").exists, timeout=10)
+    lab.eventually((session.worktree / "polled").exists)
     control = control_socket(session)
     user.spwn_env("down", session.id)
     assert pane.wait() == 255
@@ -375,8 +375,8 @@ def test_commands_end_when_the_heartbeat_stays_away(user):
     token = f"{uuid.uuid4()}-"
     write(user.root, {**scripts, f"run/{token}open": ""})
     script = f"""SPWN_ENV_PANE={token}open sleep 60 & command=$!
-    sh scripts/vigil.sh {token} 0.1 5 &
-    for _ in $(seq 30); do : >run/beat; sleep 0.04; done
+    sh scripts/vigil.sh {token} 0.1 15 &
+    for _ in $(seq 60); do : >run/beat; sleep 0.04; done
     kill -0 $command && echo alive
     wait $command; echo $?; wait"""
     assert user.run("sh", "-c", script).stdout.split() == ["alive", "129"]

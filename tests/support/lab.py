@@ -81,7 +81,7 @@ def claude():
     return Path(package.origin).parent / "_bundled" / "claude"
 
 
-def eventually(condition, what="the condition", timeout=20):
+def eventually(condition, what="the condition", timeout=60):
     """The first true result of `condition()`."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):

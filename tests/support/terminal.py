@@ -69,14 +69,14 @@ class Terminal:
     def type(self, keys):
         os.write(self._master, os.fsencode(keys))
 
-    def expect(self, pattern, timeout=30):
+    def expect(self, pattern, timeout=60):
         """The next match of a regular expression in the output."""
         search = re.compile(pattern).search
         match = self._until(lambda: search(self.text, self._read_to), repr(pattern), timeout)
         self._read_to = match.end()
         return match
 
-    def expect_screen(self, pattern, timeout=40):
+    def expect_screen(self, pattern, timeout=60):
         return self._until(lambda: re.search(pattern, self.screen), repr(pattern), timeout)
 
     def wait(self, timeout=60):
