@@ -99,13 +99,17 @@ add_listed() {
 snapshot() {
   take_turn
   [ ! -s "$store/forced" ] || add_listed cat "$store/forced"
-  changes=$(snapshots status --porcelain --no-renames --ignore-submodules=dirty -unormal)
+  changes=$(snapshots status --porcelain --no-renames --ignore-submodules=dirty -unormal \
+    2>"$store/warnings") || { cat "$store/warnings" >&2 && return 1; }
   if [ -n "$changes" ] || ! { read -r tree <"$store/tree"; } 2>/dev/null; then
     failures=0
     add_everything
     tree=$(snapshots write-tree)
     remember "$tree"
   fi
+  # Git caches a folder that it could not open as empty, and may miss the `chmod` that opens it.
+  [ ! -s "$store/warnings" ] ||
+    snapshots -c core.untrackedCache=false update-index --no-untracked-cache
   echo "tree $tree"
 }
 

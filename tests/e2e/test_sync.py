@@ -476,3 +476,16 @@ def test_a_shallow_branch_is_named_until_it_is_deleted(pair):
     git(pair.remote, "branch", "-D", "cut-short")
     pair.in_step()
     assert git(pair.host, "rev-parse", "HEAD") == tip
+
+
+@pytest.mark.skipif(os.getuid() == 0, reason="root reads everything")
+def test_a_folder_that_was_closed_for_under_a_second_is_not_taken_for_empty(pair):
+    """Git remembers a folder's listing by its times, in whole seconds."""
+    write(pair.remote, {"new/x": "work"})
+    os.utime(pair.remote / "new", (1, 1))
+    time.sleep(1 - time.time() % 1)
+    (pair.remote / "new").chmod(0)
+    pair.sync()
+    (pair.remote / "new").chmod(0o755)
+    pair.sync()
+    assert (pair.host / "new/x").read_text() == "work"
