@@ -91,6 +91,8 @@ def test_the_record_opens_whole(session):
 def test_the_prefix_the_approval_and_the_hooks_still_work(user, session):
     assert session.sh('echo "$GREETING" >made; cat README.md') == "A scratch project."
     assert (session.worktree / "made").read_text() == "hello\n"
+    if "devbox" not in (session.worktree / ".spwn/env.toml").read_text():  # SSH has its own path
+        assert session.sh("pwd") == str(session.worktree)
     assert [entry["status"] for entry in user.spwn_env("ls", "--json").json()] == ["running"]
     prefix = session.values["exec"]
     assert "config changed" not in session.fire("session-created").check().output
