@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct, structs
 
 DEFAULT_PIDS = 4096
+JOB_LABEL = "spwn-env.job"  # of a service that others wait to finish
 
 Command = tuple[str, ...]
 Phase = Literal[

@@ -13,7 +13,7 @@ from spwn_env.config.compose_files import Missing, Reader
 from spwn_env.config.draft import Draft
 from spwn_env.config.values import Invalid
 from spwn_env.errors import UsageError
-from spwn_env.spec import Build, Mount, Services
+from spwn_env.spec import JOB_LABEL, Build, Mount, Services
 
 Service = dict[str, Any]
 
@@ -54,7 +54,7 @@ def read(
             project.judge(name, service)
     for name, wait in services[main].get("depends_on", {}).items() if main else ():
         if name in services and wait["condition"] == "service_completed_successfully":
-            services[name]["labels"]["spwn-env.job"] = "true"  # so `up` waits for its end
+            services[name]["labels"][JOB_LABEL] = "true"  # so `up` waits for its end
     others = {name: service for name, service in services.items() if name != main}
     kept = {
         "services": others,

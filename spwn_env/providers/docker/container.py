@@ -42,7 +42,8 @@ class Container(msgspec.Struct):
             self._run(engine, session, name)
 
     def _run(self, engine: Engine, session: Session, name: str) -> None:
-        args, script = self.args + ["--user=0"] * bool(self.entrypoints), _IDLE
+        args = [*self.args, "--user=0"] if self.entrypoints else self.args
+        script = _IDLE
         if self.entrypoints or self.command:
             lines = ['(eval "${SPWN_ENV_VALUES-}"', *self.entrypoints, '"$@") &', _IDLE]
             script = "\n".join(lines)

@@ -12,12 +12,11 @@ from spwn_env import files, host_values, output, process
 from spwn_env.errors import SpwnEnvError, UsageError
 from spwn_env.providers.docker import build, container, network, proxy, volumes
 from spwn_env.providers.docker.engine import Engine
-from spwn_env.spec import Spec
+from spwn_env.spec import JOB_LABEL, Spec
 from spwn_env.state import Session
 
 _SERVICE_LABEL = "com.docker.compose.service"
 _NETWORK_LABEL = "spwn-env.network"
-_JOB_LABEL = "spwn-env.job"  # of a service that others wait to finish
 _PATIENCE = 600  # seconds; a health check fails by its own count of retries long before
 # Docker refuses these for a container that uses another's network.
 _OF_A_NETWORK = ("hostname", "domainname", "dns", "dns_search", "dns_opt", "extra_hosts", "expose")
@@ -108,7 +107,7 @@ def _project(engine: Engine, session: Session, own_id: str) -> dict[str, Any]:
         service["labels"] |= labels
         for other, wait in service.get("depends_on", {}).items():
             if wait["condition"] == "service_completed_successfully":
-                project["services"][other]["labels"][_JOB_LABEL] = "true"
+                project["services"][other]["labels"][JOB_LABEL] = "true"
         if spec.allow is not None:
             _confine(session, name, service)
         if name in spec.services.attached:
@@ -180,10 +179,10 @@ def _fault(found: Any) -> str | None:
     state, config = found["State"], found["Config"]
     health = (state.get("Health") or {}).get("Status")
     if state["Status"] == "running":
-        health = "starting" if _JOB_LABEL in config["Labels"] else health
+        health = "starting" if JOB_LABEL in config["Labels"] else health
         return {"starting": "starting", "unhealthy": "unhealthy"}.get(health or "")
     # A server that was stopped may exit with 0 too.
-    is_job = _JOB_LABEL in config["Labels"] or not (health or config.get("ExposedPorts"))
+    is_job = JOB_LABEL in config["Labels"] or not (health or config.get("ExposedPorts"))
     if state["Status"] == "exited" and state["ExitCode"] == 0 and is_job:
         return None
     return "paused" if state["Status"] == "paused" else "stopped"
@@ -217,7 +216,7 @@ def _wait(engine: Engine, session: Session) -> None:
 
 def _failure(engine: Engine, session: Session, name: str, found: Any) -> SpwnEnvError:
     state = found["State"]
-    unready = "has not finished" if _JOB_LABEL in found["Config"]["Labels"] else "is not healthy"
+    unready = "has not finished" if JOB_LABEL in found["Config"]["Labels"] else "is not healthy"
     how = unready if state["Status"] == "running" else f"exited with {state['ExitCode']}"
     checks = (state.get("Health") or {}).get("Log") or []
     said = [
