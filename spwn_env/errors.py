@@ -30,6 +30,10 @@ class Unreachable(SpwnEnvError):
     """The engine, machine or cluster does not answer: no reason to create again, or to forget."""
 
 
+class SetupFailed(SpwnEnvError):
+    """The environment runs, but a setup step or a service failed. A terminal can still enter."""
+
+
 class Lost(SpwnEnvError):
     """A stopped environment will never start again, so a new one takes its place."""
 
