@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 from spwn_env import files, host_values, launcher, output, process
-from spwn_env.errors import SpwnEnvError
+from spwn_env.errors import SetupFailed, SpwnEnvError
 from spwn_env.providers import Provider
 from spwn_env.spec import Command, Phase, Spec, Step
 from spwn_env.state import Session
@@ -31,8 +31,19 @@ def is_cached(spec: Spec) -> bool:
 
 
 def pending(session: Session) -> dict[str, Step]:
-    steps = named(session.spec)
-    return {name: step for name, step in steps.items() if name not in session.record.done}
+    tried = {*session.record.done, *failures(session)}
+    return {name: step for name, step in named(session.spec).items() if name not in tried}
+
+
+def failures(session: Session) -> dict[str, list[str]]:
+    """The cause and the remedy of what failed since the last start: "setup", "services", or a
+    step of every start. Only the first keeps commands out."""
+    found: dict[str, list[str]] = session.record.place.get("failures", {})
+    return found
+
+
+def note_failure(session: Session, name: str, error: SpwnEnvError) -> None:
+    session.record.place["failures"] = failures(session) | {name: [error.cause, error.remedy]}
 
 
 def run_on_host(session: Session, spec: Spec, worktree: str) -> None:
@@ -90,9 +101,10 @@ def _run(
     for code, tail in outcomes:
         if code:
             how = f"exit code {code}" if code > 0 else f"signal {-code}"
-            raise SpwnEnvError(
+            retry = "`up`" if step.phase in EVERY_START else "`up` or pane"
+            raise (SpwnEnvError if step.phase == "initialize" else SetupFailed)(
                 f"{step.name} failed with {how}." + (f" Its output ends:\n{tail}" if tail else ""),
-                f"Fix {step.name}; the next `up` or pane tries it again. "
+                f"Fix {step.name}; the next {retry} tries it again. "
                 "`spwn-env logs` has all of its output.",
             )
     output.trace(step.name, time.monotonic() - started)

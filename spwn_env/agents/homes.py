@@ -30,12 +30,20 @@ def furnish(
             source = agent.host_folder / name
             if not (source.is_symlink() and name.endswith("/memory")):  # a session made that link
                 mounts.append(Mount(str(files.private_dir(source)), f"{inside}/{name}"))
+                (source / f".{session.name}").touch()
         for name in agent.programs_in_state:
             source = files.private_dir(agent.host_folder / name)
             mounts.append(Mount(str(source), f"{inside}/{name}", read_only=True))
         if agent.folder_variable:
             env[agent.folder_variable] = inside
     return mounts, env
+
+
+def markers(session: Session) -> list[Path]:
+    """An empty file in each shared folder. The host's agent removes a folder that is empty, which
+    would end the mount; and a launcher sees that a folder was removed, even if it is back."""
+    folders = (a.host_folder / name for a in agents_in_use() for name in _state_folders(session, a))
+    return [folder / f".{session.name}" for folder in folders if not folder.is_symlink()]
 
 
 def programs(platform: binaries.Platform, installed: Collection[str]) -> list[Mount]:
@@ -64,6 +72,8 @@ def remove(session: Session) -> None:
     from spwn_env.agents import transcripts
 
     transcripts.rescue(session)
+    for marker in markers(session):
+        marker.unlink(missing_ok=True)
     for agent in agents_in_use():
         ours = login.our_folder(agent)
         if not ours.is_dir():

@@ -5,6 +5,7 @@ import argparse
 from spwn_env import output
 from spwn_env.cli import common
 from spwn_env.errors import SpwnEnvError
+from spwn_env.providers import provider_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,12 +22,8 @@ def run(args: argparse.Namespace) -> int:
             for line in lines:
                 print(output.harmless(line), end="")
                 printed = True
-    spec = session.record.spec if session.load() else None
-    if spec and spec.provider == "docker" and (spec.services or spec.allow is not None):
-        from spwn_env.providers.docker import surroundings
-        from spwn_env.providers.docker.engine import Engine
-
-        print(output.harmless(surroundings.logs(Engine.of(session), session)))
+    if session.load() and session.record.spec and (beside := provider_for(session).logs()):
+        print(output.harmless(beside))
     elif not printed:
         output.say(f"nothing has been built or set up for {session.id}")
     return 0

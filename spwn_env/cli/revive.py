@@ -4,8 +4,8 @@ import argparse
 import os
 from pathlib import Path
 
-from spwn_env import lifecycle
-from spwn_env.errors import SpwnEnvError
+from spwn_env import lifecycle, output
+from spwn_env.errors import SetupFailed, SpwnEnvError
 from spwn_env.state import Session
 
 
@@ -16,5 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if os.environ.get("SPWN_ENV_STEP"):  # our caller's caller holds the lock
         raise SpwnEnvError("The environment went away during setup.", "Try again.")
-    lifecycle.revive(Session(args.folder))
+    try:
+        lifecycle.revive(Session(args.folder))
+    except SetupFailed as failure:  # the new launcher decides who may enter
+        output.say(str(failure))
     return 0

@@ -5,7 +5,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator
 
-from spwn_env import files, leftovers, output
+from spwn_env import files, leftovers, output, steps
 from spwn_env.agents import CLAUDE, agents_in_use, binaries, claude
 from spwn_env.doctor.finding import Finding
 from spwn_env.providers.docker import snapshots
@@ -73,6 +73,14 @@ def _trouble(sighting: Sighting) -> Iterator[Finding]:
         yield Finding("sessions", "warning", f"{session.id}: {sighting.why}", remedy)
     elif "memory" in sighting.why:
         yield Finding("sessions", "warning", f"{session.id} {sighting.why}", "Raise limits.memory.")
+    failures = dict(steps.failures(session)) if sighting.has_record else {}
+    if "service" in sighting.why:
+        remedy = "`spwn-env logs` shows why, and `spwn-env up` starts it again."
+        failures.setdefault("services", [f"It {sighting.why}.", remedy])
+    else:
+        failures.pop("services", None)
+    for cause, remedy in failures.values():
+        yield Finding("sessions", "error", f"{session.id}: {cause}", remedy)
     changes = session.alerts.read_text().splitlines() if session.alerts.exists() else []
     if sighting.has_record and session.record.repo:
         changes += tripwire.changes(session, tripwire.replaced(session))

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from importlib import import_module
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from spwn_env.spec import Spec
 from spwn_env.state import Session, Status
@@ -16,6 +16,10 @@ MODULES = {
     "ssh": "ssh",
     "kubernetes": "kubernetes",
 }
+
+
+# What outlives an environment: its services' and private volumes, and with "all" a synced copy too.
+Keep = Literal["nothing", "volumes", "all"]
 
 
 class Observation(NamedTuple):
@@ -61,12 +65,24 @@ class Provider(ABC):
         """Bring back a `stopped` environment, or raise Lost."""
 
     @abstractmethod
-    def destroy(self, *, keep_data: bool) -> None:
-        """Remove whatever exists. Before a rebuild, services' data and synced files are kept."""
+    def destroy(self, keep: Keep) -> None:
+        """Remove whatever exists."""
 
     @abstractmethod
     def launcher(self) -> str:
         """The text of the script that enters the environment; see launcher.py."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise what `create` would refuse. Called before the last environment is destroyed, on
+        a record that must not be saved."""
+
+    def volumes(self) -> list[str]:
+        """The names of the session's data that no other provider can take over."""
+        return []
+
+    def logs(self) -> str:
+        """What runs beside the environment has printed."""
+        return ""
 
     def refresh(self) -> str | None:
         """Mend what can go wrong while the environment runs. Called on a healthy one: be quick.

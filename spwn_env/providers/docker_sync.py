@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from spwn_env import host_values, launcher, output
 from spwn_env.errors import SpwnEnvError, Unreachable, UsageError
-from spwn_env.providers import Observation, Plan, Provider
-from spwn_env.providers.docker import container, endpoint
+from spwn_env.providers import Keep, Observation, Plan, Provider
+from spwn_env.providers.docker import container, endpoint, ports
 from spwn_env.providers.docker.box import Box, step_user, steps_can_be_root, steps_may_use_sudo
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.providers.docker.user_image import Image
@@ -59,7 +59,7 @@ class DockerSyncProvider(SyncedProvider):
 
     def plan(self, spec: Spec) -> Plan:
         session = self.session
-        if session.record.spec is None or "endpoint" not in session.record.place:
+        if "endpoint" not in session.record.place:
             self._pin(spec)
         binds = [mount.source for mount in spec.mounts if mount.kind == "bind"]
         if binds and not self._sees_the_hosts_files(spec):
@@ -68,6 +68,18 @@ class DockerSyncProvider(SyncedProvider):
                 "Use `copy` for files of the repo, `pass_env` for secrets, or a volume.",
             )
         return self._box(spec).plan(spec)
+
+    def check(self) -> None:
+        _require_git(self._box().check())
+
+    def volumes(self) -> list[str]:
+        return self._box().volumes()
+
+    def logs(self) -> str:
+        return self._box().logs()
+
+    def share_values(self, shell: Shell) -> None:
+        self._box().restore_values()
 
     def site(self, home: str = "") -> Site:
         return Site(ROOT, self.session.repo.worktree, AGENTS)
@@ -83,11 +95,7 @@ class DockerSyncProvider(SyncedProvider):
     def create_machine(self) -> None:
         session, spec, box = self.session, self.session.spec, self._box()
         image, site = box.image(), Site.of(session) or self.site()
-        if "git" not in image.facts.programs:
-            raise UsageError(
-                "The image has no git, which a synced worktree needs.",
-                'Install it in the image, or use workspace = "bind" on this machine.',
-            )
+        _require_git(image)
         if spec.cache:
             output.warn("A synced worktree has no setup cache, so `setup.inputs` is not used.")
         session.record.place |= msgspec.to_builtins({"image": image, "site": site})
@@ -100,13 +108,16 @@ class DockerSyncProvider(SyncedProvider):
         if new.entrypoints or new.command:
             values = launcher.exports(host_values.resolve(session))
             new.secret_env = {host_values.VARIABLE: values}
+        new.secret_env[host_values.KEPT_VARIABLE] = host_values.packed(session)
         box.run(new)
         self._own_the_copy()
         if spec.workspace_folder:
             box.link(spec.workspace_folder, site.work, image.facts.user)
 
     def start_machine(self) -> None:
-        self._box().start()
+        box = self._box()
+        box.restore_values()
+        box.start(self._agent_mounts(self._image))
 
     def recover_machine(self) -> bool:
         engine = self._box().engine
@@ -120,8 +131,11 @@ class DockerSyncProvider(SyncedProvider):
         bare.run(engine, self.session, self.session.name)
         return True
 
-    def remove_machine(self, *, keep_data: bool) -> None:
-        self._box().remove(keep_data=keep_data)
+    def remove_machine(self, keep: Keep) -> None:
+        box = self._box()
+        box.remove(keep_data=keep != "nothing")
+        for role in ("sync", "work") if keep == "volumes" else ():
+            box.engine.api("DELETE", f"/volumes/{self.session.name}-{role}")
 
     def ping(self) -> None:
         self._box().engine.ping()
@@ -164,15 +178,22 @@ class DockerSyncProvider(SyncedProvider):
     @property
     def ports(self) -> dict[int, int]:
         """Docker publishes them on its own machine's loopback."""
-        urls = self.session.record.ports.values() if self.session.spec.ssh else ()
-        return {port: port for port in (int(url.rpartition(":")[2]) for url in urls)}
+        urls, routes = self.session.record.ports, ports.routes(self.session)
+        forwarded = routes if self.session.spec.ssh else ()
+        return {route.outside: int(urls[route.name].rpartition(":")[2]) for route in forwarded}
 
     def choose_ports(self) -> None:
         """The box has."""
 
     def forwarder(self) -> list[str]:
-        routes = {f"127.0.0.1:{port}": f"127.0.0.1:{port}" for port in self.ports}
-        return transport_of(self.session, self.session.spec).forwarder(routes)
+        return transport_of(self.session, self.session.spec).forwarder(self._routes)
+
+    def stop_forwarding(self) -> None:
+        transport_of(self.session, self.session.spec).stop_forwarding(self._routes)
+
+    @property
+    def _routes(self) -> dict[str, str]:
+        return {f"127.0.0.1:{here}": f"127.0.0.1:{there}" for there, here in self.ports.items()}
 
     def _pin(self, spec: Spec) -> None:
         if spec.ssh is None:
@@ -224,6 +245,14 @@ class DockerSyncProvider(SyncedProvider):
     @property
     def _image(self) -> Image:
         return msgspec.convert(self.session.record.place["image"], Image)
+
+
+def _require_git(image: Image) -> None:
+    if "git" not in image.facts.programs:
+        raise UsageError(
+            "The image has no git, which a synced worktree needs.",
+            'Install it in the image, or use workspace = "bind" on this machine.',
+        )
 
 
 def remote_socket(shell: Shell) -> str:

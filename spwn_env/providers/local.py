@@ -2,11 +2,12 @@
 
 import os
 from contextlib import suppress
+from itertools import pairwise
 from shlex import join
 
 from spwn_env import host_values, launcher, output, process
 from spwn_env.errors import UsageError
-from spwn_env.providers import Observation, Plan, Provider, shared_files
+from spwn_env.providers import Keep, Observation, Plan, Provider, shared_files
 from spwn_env.spec import Spec
 from spwn_env.state import Session
 from spwn_env.workspace import tripwire
@@ -77,16 +78,18 @@ class LocalProvider(Provider):
         session = self.session
         host_values.publish(session, host_values.resolve(session, os.environ))
         # Each command gets a new sandbox, so writing its arguments again is all the mending.
-        if tripwire.touched(session):
+        words = session.record.place.get("sandbox", [])
+        sources = [path for flag, path in pairwise(words) if flag in ("--bind", "--ro-bind")]
+        if tripwire.touched(session) or not all(map(os.path.exists, sources)):
             self.start()
             session.save()
         tripwire.report_changes(session, [])
 
-    def destroy(self, *, keep_data: bool) -> None:
+    def destroy(self, keep: Keep) -> None:
         session = self.session
         reap = launcher.shell_source("reap.sh")
         process.run(["/bin/sh", "-c", reap, "sh", _token_prefix(session)], timeout=30)
-        if not keep_data and session.spec.sandbox:
+        if keep != "all" and session.spec.sandbox:
             shared_files.remove(session)
 
     def launcher(self) -> str:

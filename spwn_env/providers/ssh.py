@@ -61,9 +61,21 @@ class SshProvider(SyncedProvider):
         work = f"{root}/work/{project.strip('.-') or 'project'}"
         return Site(root, work, f"{home}/.cache/spwn-env/agents")
 
+    def check(self) -> None:
+        from spwn_env.providers.synced import furnish
+
+        with Shell(self.transport) as shell:
+            furnish.git_version(shell)
+
     def forwarder(self) -> list[str]:
-        routes = {f"127.0.0.1:{here}": f"localhost:{there}" for there, here in self.ports.items()}
-        return self.transport.forwarder(routes)
+        return self.transport.forwarder(self._routes)
+
+    def stop_forwarding(self) -> None:
+        self.transport.stop_forwarding(self._routes)
+
+    @property
+    def _routes(self) -> dict[str, str]:
+        return {f"127.0.0.1:{here}": f"localhost:{there}" for there, here in self.ports.items()}
 
     def remove_files(self, shell: Shell, site: Site) -> None:
         root = quote(site.root)

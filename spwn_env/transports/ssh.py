@@ -76,6 +76,9 @@ class SshTransport(Transport):
         """A command that makes the connection forward each address here to one there."""
         return self._request("forward", *(f"-L{here}:{there}" for here, there in routes.items()))
 
+    def stop_forwarding(self, routes: Mapping[str, str]) -> None:
+        self._tell("cancel", *(f"-L{here}:{there}" for here, there in routes.items()))
+
     def forward_socket(self, name: str, there: str) -> None:
         """Connect, and make the socket of that name in `self.sockets` lead to one there."""
         self.connect()
@@ -131,10 +134,10 @@ class SshTransport(Transport):
     def _request(self, verb: str, *args: str) -> list[str]:
         return [self._ssh, "-F", os.devnull, "-S", str(self._control), "-O", verb, *args, "master"]
 
-    def _tell(self, verb: str) -> None:
+    def _tell(self, verb: str, *args: str) -> None:
         if _listens(self._control):
             with suppress(subprocess.TimeoutExpired):
-                process.run(self._request(verb), timeout=2)
+                process.run(self._request(verb, *args), timeout=2)
 
     def _start_master(self) -> None:
         options = self._options("ControlMaster=yes", "ControlPersist=600", "LogLevel=ERROR")

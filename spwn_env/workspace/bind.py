@@ -87,14 +87,18 @@ def merged(*groups: Iterable[Mount]) -> list[Mount]:
     return sorted(by_target.values(), key=lambda mount: mount.target.count("/"))
 
 
+def require_source(mount: Mount) -> None:
+    if mount.kind == "bind" and not os.path.exists(mount.source):
+        raise SpwnEnvError(
+            f"{mount.source} is to be mounted, but does not exist.",
+            "Make it, or take it out of `mounts`.",
+        )
+
+
 def make_mount_points(mounts: list[Mount]) -> None:
     """Make the mount points that lie in other mounts, which an engine would make as root."""
     for mount in mounts:
-        if mount.kind == "bind" and not os.path.exists(mount.source):
-            raise SpwnEnvError(
-                f"{mount.source} is to be mounted, but does not exist.",
-                "Make it, or take it out of `mounts`.",
-            )
+        require_source(mount)
         around = [outer for outer in mounts if mount.target.startswith(outer.target + "/")]
         if not around or around[-1].kind != "bind":
             continue

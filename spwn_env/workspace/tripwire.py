@@ -14,7 +14,7 @@ from shlex import quote
 
 from spwn_env import files, output
 from spwn_env.state import Session
-from spwn_env.workspace.bind import Layout
+from spwn_env.workspace.bind import Layout, lay_out
 
 # Everyday work on the host changes these, and none of them runs a program.
 _HARMLESS = (
@@ -57,6 +57,7 @@ def shell_test(session: Session) -> str:
     return " &&\n".join(
         [f"[ -e {path} ] && ! [ {path} -nt {stamp} ]" for path in map(quote, present)]
         + [f"[ ! -e {path} ]" for path in map(quote, absent)]
+        + [guards.get("sources", ":")]
     )
 
 
@@ -65,6 +66,18 @@ def touched(session: Session) -> list[str]:
     since = _changed_at(session.folder / "armed")
     guarded = session.record.place.get("guards", {}).get("guarded", [])
     return [path for path in guarded if not 0 < _changed_at(path) <= since]
+
+
+def forget_gone(session: Session) -> None:
+    """Stop guarding what is gone and would not be made again, such as a nested worktree."""
+    guards = session.record.place.get("guards", {})
+    gone = [p for p in touched(session) if p not in guards["outputs"] and not os.path.lexists(p)]
+    if gone:
+        layout = lay_out(session.repo, session.repo.git_config())
+        gone = [path for path in gone if path not in layout.guarded]
+        guards["guarded"] = [path for path in guards["guarded"] if path not in gone]
+        guards["watched"] |= {path: 0 for path in gone if path in layout.watched}
+        session.save()
 
 
 def replaced(session: Session) -> list[str]:

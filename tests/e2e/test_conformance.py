@@ -12,6 +12,7 @@ import uuid
 
 import pytest
 
+from spwn_env import host_values, state
 from tests.support import lab, targets
 from tests.support.samples import awkward
 from tests.support.spwn import Spwn
@@ -256,13 +257,22 @@ def test_the_prefix_heals_and_runs_its_command_once(session, target):
         assert session.sh(f"wc -l <{mark}; cat README.md >/dev/null") == "1", fault
 
 
+def test_passed_values_outlast_a_reboot(session):
+    folder = session.user.state / "sessions" / session.id
+    if (folder / "keeper/pid").exists():
+        os.killpg(int((folder / "keeper/pid").read_text()), signal.SIGKILL)
+    host_values.forget(state.Session(folder))
+    assert session.sh('printf %s "$PASSED"') == SECRET
+
+
 def test_an_exit_code_of_125_is_no_reason_to_run_again(session):
     assert session.run("sh", "-c", "echo >>ran-125; exit 125", check=False).returncode == 125
     assert session.sh("wc -l <ran-125") == "1"
 
 
-def test_a_failed_up_keeps_the_session_off_the_host(target):
-    setup = {"run": "echo ::spwn:set::exec=/bin/false; echo no-luck >&2; exit 9"}
+def test_after_a_failed_setup_only_a_terminal_enters(target):
+    fail = "echo ::spwn:set::exec=/bin/false; echo no-luck >&2; exit 9"
+    setup = {"run": f"test -e repaired || {{ {fail}; }}"}
     repo = target.user.repo(configured(target, setup=setup), name="failing", approve=True)
     session = Spwn(target.user).create(repo, check=False)
     assert not session.created.ok
@@ -273,6 +283,14 @@ def test_a_failed_up_keeps_the_session_off_the_host(target):
     assert (refused.returncode, refused.stdout) == (125, "")
     assert re.search("spwn-env: .*setup", refused.stderr, re.IGNORECASE), refused.stderr
     assert not (session.worktree / "ran").exists()
+
+    pane = session.pane("sh", "-c", 'echo "in $SPWN_ENV_SESSION"; touch repaired')
+    pane.expect("no-luck")
+    pane.expect(f"in {session.id}")
+    assert pane.wait() == 0
+    doctor = target.user.spwn_env("doctor", cwd=repo, check=False)
+    assert (doctor.returncode, f"{session.id}: setup failed" in doctor.stdout) == (1, True)
+    assert session.run("true").stdout == ""
     session.delete()
     assert not target.exists(session)
 

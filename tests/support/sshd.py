@@ -165,3 +165,15 @@ class Wire:
             self.budget -= count
             if self.budget < 0:
                 self.cut()
+
+
+def end_connections(session):
+    """As a reboot of the user's machine does."""
+    from spwn_env import state
+    from spwn_env.providers.ssh import transport_of
+    from spwn_env.providers.synced import control
+
+    stored = state.Session(session.user.state / "sessions" / session.id)
+    assert stored.load()
+    control.stop(stored)
+    transport_of(stored, stored.spec).disconnect()

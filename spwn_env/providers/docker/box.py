@@ -1,20 +1,22 @@
 """A session's container, from image to removal, whatever is mounted in it."""
 
 import os
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
 import msgspec
 
-from spwn_env import host_values, launcher
+from spwn_env import host_values, launcher, steps
 from spwn_env.errors import Lost, SpwnEnvError, UsageError
 from spwn_env.providers import Observation, Plan
-from spwn_env.providers.docker import container, user_image
+from spwn_env.providers.docker import container, sources, user_image
 from spwn_env.providers.docker.container import Container
 from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.providers.docker.user_image import Facts, Image
-from spwn_env.spec import DEFAULT_PIDS, Spec
+from spwn_env.spec import DEFAULT_PIDS, Mount, Spec
 from spwn_env.state import Session
+from spwn_env.workspace import bind
 
 _SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -44,6 +46,31 @@ class Box:
 
             made_from |= surroundings.plan(self.engine, self.session, spec)
         return Plan(spec, made_from, metadata)
+
+    def check(self) -> Image:
+        image = self.image()
+        for mount in self.session.spec.mounts:
+            bind.require_source(mount)
+        if surroundings := self._surroundings():
+            surroundings.check(self.session)
+        return image
+
+    def volumes(self) -> list[str]:
+        found = self.engine.labelled("volumes", f"{container.NAME_LABEL}={self.name}")
+        return [each["Name"] for each in found if each["Name"].startswith(f"{self.name}_")]
+
+    def logs(self) -> str:
+        surroundings = self._surroundings()
+        return surroundings.logs(self.engine, self.session) if surroundings else ""
+
+    def restore_values(self) -> Any:
+        """After a reboot only the container has the host's values. Returns the container."""
+        found = self.find()
+        for entry in found["Config"]["Env"] if found else ():
+            name, _, value = entry.partition("=")
+            if name == host_values.KEPT_VARIABLE:
+                host_values.restore(self.session, value)
+        return found
 
     def image(self) -> Image:
         """The planned image, with the host's uid as a user."""
@@ -85,6 +112,7 @@ class Box:
             if len(label := container.as_label(record)) < 60_000:  # Docker's longest line
                 new.record = label
         new.run(self.engine, self.session, self.name)
+        sources.note(self.session, new.mounts)
         if surroundings:
             surroundings.started(self.engine, self.session)
 
@@ -103,10 +131,12 @@ class Box:
             return Observation("stopped", starved if state.get("OOMKilled") else "was stopped")
         surroundings = self._surroundings()
         if problem := surroundings and surroundings.problem(self.engine, self.session, found):
-            return Observation("stopped", problem)
+            # A service that would not start waits for the next `up`, and commands do not.
+            has_failed = "service" in problem and "services" in steps.failures(self.session)
+            return Observation("running" if has_failed else "stopped", problem)
         return Observation("running")
 
-    def start(self, *, restart: bool = False) -> bool:
+    def start(self, mounts: Iterable[Mount] = (), *, restart: bool = False) -> bool:
         """Bring back what is down. True when the container started anew, with fresh mounts."""
         found = self.find()
         if not found:
@@ -118,9 +148,10 @@ class Box:
             surroundings.mend(self.engine, self.session)
         if is_fresh := restart or state not in ("running", "paused"):
             try:
-                if self.engine.api("POST", f"/containers/{self.name}/restart?t=1") is None:
-                    raise Lost("something that it needs is gone", "Try again.")
-            except EngineError as error:  # a mount's source is gone, or its port is taken
+                with sources.stand_ins(self.session, found, mounts):
+                    if self.engine.api("POST", f"/containers/{self.name}/restart?t=1") is None:
+                        raise Lost("something that it needs is gone", "Try again.")
+            except EngineError as error:  # such as a port that is taken
                 raise Lost(error.cause, error.remedy) from None
         if surroundings:
             surroundings.started(self.engine, self.session)

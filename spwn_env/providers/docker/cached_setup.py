@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from spwn_env import files, host_values, launcher, output, process, steps
-from spwn_env.errors import UsageError
+from spwn_env.errors import SetupFailed, UsageError
 from spwn_env.providers.docker import container, outputs, snapshots, user_image
 from spwn_env.providers.docker.box import steps_can_be_root
 from spwn_env.providers.docker.engine import EngineError
@@ -53,7 +53,11 @@ def create(provider: "DockerProvider", base: Image) -> Image:
         finished = ((s, user_image.find(engine, s.tag)) for s in snapshots.stored(key) if s.about)
         snapshot, image = next((pair for pair in finished if pair[1]), (None, None))
         if is_new := snapshot is None:
-            snapshot, image = _make(provider, base, key)
+            try:
+                snapshot, image = _make(provider, base, key)
+            except SetupFailed:
+                _run_on_copies(provider, base, None, own)  # a place in which to repair it
+                raise
             _note_inputs(session)  # `npm install` and the like rewrite their lockfile
         if snapshot:
             snapshot.use(own)
@@ -67,6 +71,27 @@ def create(provider: "DockerProvider", base: Image) -> Image:
     elif snapshot:
         output.say("setup came from the cache")
     return image or base
+
+
+def folders_in_use(session: Session) -> list[str]:
+    """The snapshot's folders that lie under the session's overlays."""
+    overlays = (work.parent for work in session.folder.glob("outputs/*/*/work"))
+    mounted = [own for own in overlays if outputs.was_mounted(own)]
+    return [str(_snapshot_of(session).output(int(own.name))) for own in mounted]
+
+
+def do_without_snapshot(session: Session) -> None:
+    """The cache was deleted. Put empty folders under the overlays, and have setup fill them."""
+    for folder in folders_in_use(session):
+        files.private_dir(Path(folder))
+    _snapshot_of(session).use(next(session.folder.glob("outputs/*")))
+    cached = steps.named(session.spec, steps.CACHEABLE)
+    session.record.done = [name for name in session.record.done if name not in cached]
+    session.save()
+
+
+def _snapshot_of(session: Session) -> Snapshot:
+    return Snapshot.tagged(session.record.place["image"]["tag"])
 
 
 def _run_on_overlays(

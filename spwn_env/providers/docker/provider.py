@@ -5,7 +5,6 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from shlex import join
-from typing import Any
 
 import msgspec
 
@@ -13,8 +12,8 @@ from spwn_env import files, host_values, launcher, output, steps
 from spwn_env.agents import claude, homes, login
 from spwn_env.agents.binaries import Platform
 from spwn_env.errors import SpwnEnvError
-from spwn_env.providers import Observation, Plan, Provider, shared_files
-from spwn_env.providers.docker import user_image
+from spwn_env.providers import Keep, Observation, Plan, Provider, shared_files
+from spwn_env.providers.docker import sources, user_image
 from spwn_env.providers.docker.box import Box, step_user, steps_can_be_root, steps_may_use_sudo
 from spwn_env.providers.docker.container import Container
 from spwn_env.providers.docker.engine import Engine
@@ -42,9 +41,19 @@ class DockerProvider(Provider):
         inputs = inputs_digest(self.session.repo, spec.cache)
         return plan._replace(made_from={**plan.made_from, "setup inputs": inputs})
 
+    def check(self) -> None:
+        self.box.check()
+
+    def volumes(self) -> list[str]:
+        return self.box.volumes()
+
+    def logs(self) -> str:
+        return self.box.logs()
+
     def inspect(self) -> Observation:
         seen = self.box.inspect()
-        if seen.status != "missing" and self._folders_were_replaced():
+        has_worktree = os.path.isdir(self.session.repo.worktree)
+        if seen.status != "missing" and has_worktree and self._folders_were_replaced():
             return Observation("stopped", "had a folder that was deleted and made again")
         return seen
 
@@ -63,22 +72,39 @@ class DockerProvider(Provider):
             output.warn("The image has no bash, which Claude's Bash tool needs. Install it there.")
 
     def start(self) -> None:
-        found = self._restore_values()
+        session, found = self.session, self.box.restore_values()
+        is_running = bool(found and found["State"]["Running"])
         restart = self._folders_were_replaced() or bool(
-            tripwire.touched(self.session)
+            (tripwire.touched(session) or self._dead_folders())
             and self.box.inspect().status == "running"
             and self._is_idle()
         )
-        if restart or not (found and found["State"]["Running"]):
-            tripwire.report_changes(self.session, tripwire.replaced(self.session))
-            self._make_mounts(self.furnish(self._image))  # their sources may be gone
-        self.box.start(restart=restart)
+        mounts = []
+        if restart or not is_running:
+            tripwire.report_changes(session, tripwire.replaced(session))
+            if self._lost_snapshot():
+                from spwn_env.providers.docker import cached_setup
+
+                cached_setup.do_without_snapshot(session)
+            mounts = self.furnish(self._image).mounts  # which makes our own sources again
+            self._make_mounts([m for m in mounts if m.kind != "bind" or os.path.exists(m.source)])
+        self.box.start(mounts, restart=restart)
 
     def refresh(self) -> str | None:
         session = self.session
-        self._restore_values()
+        self.box.restore_values()
         host_values.publish(session, self._values())
         login.share_all()
+        if not all(map(os.path.exists, homes.markers(session))):
+            homes.furnish(session, self._image.facts.home, host_values.resolve(session))
+        if dead := self._dead_folders():
+            if self._is_idle():
+                return f"lost {dead[0]}, which was deleted on the host"
+            output.warn(
+                f"{dead[0]} was deleted on the host, so the session has an empty, dead folder.\n"
+                "It comes back at the first command after all else inside has ended."
+            )
+        tripwire.forget_gone(session)
         exposed = tripwire.touched(session)
         if exposed:
             table = self.box.sh(self._image.facts.user, "cat /proc/self/mountinfo")
@@ -116,12 +142,12 @@ class DockerProvider(Provider):
         if steps_can_be_root(session.spec, image.facts):
             reclaim(self.box.engine, session, image.tag, session.repo, *folders, only_roots=True)
 
-    def destroy(self, *, keep_data: bool) -> None:
+    def destroy(self, keep: Keep) -> None:
         from spwn_env.providers.docker.ownership import reclaim
 
         session = self.session
-        self.box.remove(keep_data=keep_data)
-        if keep_data:
+        self.box.remove(keep_data=keep != "nothing")
+        if keep == "all":
             return
         tag = session.record.place.get("image", {}).get("tag") or session.record.made_from["image"]
         with suppress(OSError):
@@ -133,6 +159,9 @@ class DockerProvider(Provider):
     def launcher(self) -> str:
         session, facts = self.session, self._image.facts
         may_sudo = steps_may_use_sudo(session.spec, facts)
+        watched = [*map(str, homes.markers(session)), *self._snapshot_folders()]
+        test = "false" if self._dead_folders() else sources.shell_test(watched)
+        session.record.place.setdefault("guards", {})["sources"] = test
         return shared_files.launcher_text(
             session,
             "docker.sh",
@@ -166,14 +195,14 @@ class DockerProvider(Provider):
 
     def run(self, new: Container, *extra: Mount, recoverable: bool = True) -> None:
         new.mounts = bind.merged(new.mounts, extra)
-        self._make_mounts(new)
+        self._make_mounts(new.mounts)
         self.box.run(new, recoverable=recoverable)
         folder = self.session.spec.workspace_folder
         if folder and not any(Path(mount.target).is_relative_to(folder) for mount in new.mounts):
             self.box.link(folder, shared_files.WORKTREE, self._image.facts.user)
 
-    def _make_mounts(self, new: Container) -> None:
-        bind.make_mount_points(new.mounts)
+    def _make_mounts(self, mounts: list[Mount]) -> None:
+        bind.make_mount_points(mounts)
         tripwire.settle(self.session)
 
     def _write_scripts(self, image: Image) -> None:
@@ -185,14 +214,22 @@ class DockerProvider(Provider):
     def _is_idle(self) -> bool:
         return not self.session.open_panes() and self.box.is_idle()
 
-    def _restore_values(self) -> Any:
-        """After a reboot only the container has the host's values. Returns the container."""
-        found = self.box.find()
-        for entry in found["Config"]["Env"] if found else ():
-            name, _, value = entry.partition("=")
-            if name == host_values.KEPT_VARIABLE:
-                host_values.restore(self.session, value)
-        return found
+    def _dead_folders(self) -> list[str]:
+        """What a restart would bring back. Guards have a test of their own."""
+        repo, replaced = self.session.repo, sources.replaced(self.session)
+        guarded = (f"{repo.worktree}/", f"{repo.common_dir}/")
+        dead = [path for path in replaced if os.path.isdir(path) and not path.startswith(guarded)]
+        return dead + self._lost_snapshot()
+
+    def _snapshot_folders(self) -> list[str]:
+        if not self.session.spec.cache:
+            return []
+        from spwn_env.providers.docker import cached_setup
+
+        return cached_setup.folders_in_use(self.session)
+
+    def _lost_snapshot(self) -> list[str]:
+        return [folder for folder in self._snapshot_folders() if not os.path.isdir(folder)]
 
     def _values(self) -> dict[str, str]:
         return host_values.resolve(self.session, self.session.record.place.get("container_env"))

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from spwn_env import files, host_values, output, process
-from spwn_env.errors import SpwnEnvError, UsageError
+from spwn_env.errors import SetupFailed, UsageError
 from spwn_env.providers.docker import build, container, network, proxy, volumes
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.spec import JOB_LABEL, Spec
@@ -29,6 +29,16 @@ def wanted(spec: Spec) -> dict[str, Any]:
 def plan(engine: Engine, session: Session, spec: Spec) -> dict[str, str]:
     """Get each service's image. Returns their ids, under names that read well in a message."""
     return {_what(name): _fetch(engine, session, spec, name)["Id"] for name in wanted(spec)}
+
+
+def check(spec: Spec) -> None:
+    """A service with a way out would be the session's way out too."""
+    for name, service in wanted(spec).items() if spec.allow is not None else ():
+        if service.get("network_mode", "none").partition(":")[0] not in ("none", "service"):
+            raise UsageError(
+                f"Service {name} has a network_mode that gets round `[network] allow`.",
+                "Take one of them out.",
+            )
 
 
 def problem(engine: Engine, session: Session, own: Any) -> str | None:
@@ -58,7 +68,7 @@ def start(engine: Engine, session: Session) -> None:
     for name, found in _containers(engine, session).items():
         if found["State"]["Status"] != "created" and _fault(found) in ("unhealthy", "stopped"):
             raise _failure(engine, session, name, found)
-    raise SpwnEnvError(
+    raise SetupFailed(
         f"The services did not start. Compose's output ends:\n{outcome.tail}",
         "Fix the Compose file, then run `spwn-env up`.",
     )
@@ -109,7 +119,7 @@ def _project(engine: Engine, session: Session, own_id: str) -> dict[str, Any]:
             if wait["condition"] == "service_completed_successfully":
                 project["services"][other]["labels"][JOB_LABEL] = "true"
         if spec.allow is not None:
-            _confine(session, name, service)
+            _confine(session, service)
         if name in spec.services.attached:
             service["network_mode"] = f"container:{own_id}"
             for key in _OF_A_NETWORK:
@@ -119,13 +129,7 @@ def _project(engine: Engine, session: Session, own_id: str) -> dict[str, Any]:
     return project
 
 
-def _confine(session: Session, name: str, service: dict[str, Any]) -> None:
-    """A service with a way out would be the session's way out too."""
-    if service.get("network_mode", "none").partition(":")[0] not in ("none", "service"):
-        raise UsageError(
-            f"Service {name} has a network_mode that gets round `[network] allow`.",
-            "Take one of them out.",
-        )
+def _confine(session: Session, service: dict[str, Any]) -> None:
     service["environment"] |= proxy.variables(session)
     if "network_mode" not in service:
         service["dns"] = [network.NO_DNS]
@@ -214,7 +218,7 @@ def _wait(engine: Engine, session: Session) -> None:
         left = {name: each for name, each in _containers(engine, session).items() if name in left}
 
 
-def _failure(engine: Engine, session: Session, name: str, found: Any) -> SpwnEnvError:
+def _failure(engine: Engine, session: Session, name: str, found: Any) -> SetupFailed:
     state = found["State"]
     unready = "has not finished" if JOB_LABEL in found["Config"]["Labels"] else "is not healthy"
     how = unready if state["Status"] == "running" else f"exited with {state['ExitCode']}"
@@ -223,7 +227,7 @@ def _failure(engine: Engine, session: Session, name: str, found: Any) -> SpwnEnv
         _tail(engine, found, 15),
         *(f"health check: {c['Output']}".strip() for c in checks[-1:]),
     ]
-    return SpwnEnvError(
+    return SetupFailed(
         f"Service {name} {how}. Its output ends:\n" + "\n".join(said).strip()[-2000:],
         "Fix the service, then run `spwn-env up`. `spwn-env logs` has more.",
     )

@@ -39,6 +39,10 @@ class Snapshot:
         """Never an old folder: a session may have that mounted, even if its image is gone."""
         return cls(files.private_dir(_root() / f"{key}-{os.urandom(4).hex()}"))
 
+    @classmethod
+    def tagged(cls, tag: str) -> "Snapshot":
+        return cls(_root() / tag.rpartition(":")[2])
+
     @property
     def about(self) -> About | None:
         with suppress(FileNotFoundError, msgspec.MsgspecError):

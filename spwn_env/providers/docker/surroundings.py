@@ -4,8 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from spwn_env import output
-from spwn_env.errors import UsageError
+from spwn_env import output, steps
+from spwn_env.errors import SetupFailed, UsageError
 from spwn_env.providers.docker import container, network, ports, proxy, services, volumes
 from spwn_env.providers.docker.container import Container
 from spwn_env.providers.docker.engine import Engine
@@ -38,10 +38,15 @@ def plan(engine: Engine, session: Session, spec: Spec) -> dict[str, str]:
     return services.plan(engine, session, spec)
 
 
+def check(session: Session) -> None:
+    _check_network(session, _chosen_network(session.spec))
+    services.check(session.spec)
+
+
 def attach(engine: Engine, session: Session, new: Container) -> None:
     """Before `docker run`: make what it needs, and add that to `new`."""
     spec, chosen = session.spec, _chosen_network(session.spec)
-    _check_network(session, chosen)
+    check(session)
     services.remove(engine, session, spare=services.wanted(spec))
     if chosen == "host":
         ports.assign_as_they_are(session)
@@ -74,7 +79,10 @@ def started(engine: Engine, session: Session) -> None:
             engine.run("network", "connect", "--", chosen, session.name)
     ports.started(engine, session)
     if services.wanted(spec):
-        services.start(engine, session)
+        try:
+            services.start(engine, session)
+        except SetupFailed as failure:
+            steps.note_failure(session, "services", failure)
     if session.record.ports and not spec.ssh and _is_elsewhere(engine, spec):
         forwards = " ".join(f"-L {r.outside}:127.0.0.1:{r.outside}" for r in ports.routes(session))
         output.say(f"the ports are on Docker's machine; reach them with `ssh -N {forwards} HOST`")

@@ -10,14 +10,14 @@ import msgspec
 
 from spwn_env import output
 from spwn_env.errors import SpwnEnvError, Unreachable
-from spwn_env.providers import Observation, Plan, Provider
+from spwn_env.providers import Keep, Observation, Plan, Provider
 from spwn_env.providers.kubernetes import manifest, pods
 from spwn_env.providers.kubernetes.upkeep import check, orphans
 from spwn_env.providers.synced import SyncedProvider
 from spwn_env.providers.synced.site import Site
 from spwn_env.spec import Spec
 from spwn_env.state import Session
-from spwn_env.transports.kubectl import Cluster, KubectlTransport
+from spwn_env.transports.kubectl import Cluster, KubectlTransport, Refused
 from spwn_env.transports.shell import Shell
 
 if TYPE_CHECKING:
@@ -50,6 +50,14 @@ class KubernetesProvider(SyncedProvider):
             # Before the Spec is recorded: a mistyped context must not have to be cleaned up.
             self._cluster.get("pod", self._name)
         return Plan(spec, {})
+
+    def check(self) -> None:
+        trial = manifest.pod(f"{self._name}-trial", self.session.spec, self.site(), {}, {})
+        try:
+            pods.create(self._cluster, trial, "--dry-run=server")
+        except Refused as refusal:
+            if "quota" not in refusal.cause:  # the pod that it replaces still counts
+                raise
 
     def site(self, home: str = "") -> Site:
         return manifest.site(self.session.repo.worktree)
@@ -91,19 +99,19 @@ class KubernetesProvider(SyncedProvider):
         pod = None if self._known_restarts() is None else self._pod()
         return bool(pod) and pods.is_running(pod) and not pods.has_lost_its_node(pod)
 
-    def remove_machine(self, *, keep_data: bool) -> None:
+    def remove_machine(self, keep: Keep) -> None:
         if self._pod():
             pods.remove(self._cluster, self._name)
         self.session.record.place.pop("restarts", None)
         self.session.save()
 
-    def destroy(self, *, keep_data: bool) -> None:
+    def destroy(self, keep: Keep) -> None:
         try:
-            super().destroy(keep_data=keep_data)
+            super().destroy(keep)
         except Unreachable:
             if not self._ended_meanwhile():
                 raise
-            super().destroy(keep_data=keep_data)
+            super().destroy(keep)
 
     def provide_agents(self, shell: Shell, site: Site, facts: "Facts") -> Mapping[str, str]:
         # An image's own HOME is often root's.

@@ -14,20 +14,20 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from spwn_env import host_values, launcher, output
+from spwn_env import files, host_values, launcher, output
 from spwn_env.errors import Lost, SpwnEnvError
-from spwn_env.providers import Observation, Provider
+from spwn_env.providers import Keep, Observation, Provider
 from spwn_env.providers.synced import control, notices
 from spwn_env.providers.synced.site import Site, token_prefix
 from spwn_env.transports import Transport
-from spwn_env.transports.shell import Shell
+from spwn_env.transports.shell import ScriptFailed, Shell, assignments
 
 if TYPE_CHECKING:
     from spwn_env.providers.synced.furnish import Facts
 
 
 class SyncedProvider(Provider):
-    # False where `remove_machine(keep_data=True)` cannot keep the files, as with a pod.
+    # False where `remove_machine("all")` cannot keep the files, as with a pod.
     files_outlive_machine = True
     # Whether `inspect_machine` is cheap enough to come before every command.
     inspects_quickly = False
@@ -58,7 +58,7 @@ class SyncedProvider(Provider):
         """Make a `missing` machine's files reachable for a last sync. False if they are gone."""
         return False
 
-    def remove_machine(self, *, keep_data: bool) -> None:
+    def remove_machine(self, keep: Keep) -> None:
         """Called once all work is on the host, and the session's processes have ended."""
 
     def remove_files(self, shell: Shell, site: Site) -> None:
@@ -113,6 +113,7 @@ class SyncedProvider(Provider):
             session.record.place |= {"site": msgspec.to_builtins(site), "agents": [*programs]}
             session.record.shell = session.spec.shell or facts.shell
             self.choose_ports()
+            self.share_values(shell)
             session.save()
             furnish.seed_agents(session, shell, site, programs)
             self._write_scripts(shell, site, facts)
@@ -135,10 +136,15 @@ class SyncedProvider(Provider):
     def refresh(self) -> None:
         if not host_values.STORE.exists() and host_values.resolve(self.session):
             control.stop(self.session)  # its environment is the only place for new values
+        with Shell(self.transport) as shell:
+            self.share_values(shell)
         self._keep()
 
     def after_steps(self) -> None:
         """Setup may have added to the login's PATH."""
+        self.rewrite_scripts()
+
+    def rewrite_scripts(self) -> None:
         from spwn_env.providers.synced import furnish
 
         if site := Site.of(self.session):
@@ -152,14 +158,14 @@ class SyncedProvider(Provider):
             link.sync()
         notices.show(self.session)
 
-    def destroy(self, *, keep_data: bool) -> None:
+    def destroy(self, keep: Keep) -> None:
         from spwn_env.providers.synced.removal import bring_work_home
 
         with control.barred(self.session):
-            bring_work_home(self, keep_data=keep_data)
-            self.remove_machine(keep_data=keep_data)
+            bring_work_home(self, keep_data=keep == "all")
+            self.remove_machine(keep)
             self.disconnect()
-            if not keep_data and self.session.record.place.pop("site", None):
+            if keep != "all" and self.session.record.place.pop("site", None):
                 self.session.save()
 
     def launcher(self) -> str:
@@ -178,16 +184,41 @@ class SyncedProvider(Provider):
 
     def choose_ports(self) -> None:
         """Give each port a free one on the host: the same as before, if that can be."""
-        former, urls = self.ports, {}
-        for port in self.session.spec.ports:
-            with socket.socket() as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                try:
-                    probe.bind(("127.0.0.1", former.get(port, 0)))
-                except OSError:
-                    probe.bind(("127.0.0.1", 0))
-                urls[str(port)] = f"http://127.0.0.1:{probe.getsockname()[1]}"
-        self.session.record.ports = urls
+        former = self.session.record.ports
+        urls = {str(port): former.get(str(port), ":0") for port in self.session.spec.ports}
+        self.session.record.ports = {name: _free_url(url) for name, url in urls.items()}
+
+    def stop_forwarding(self) -> None:
+        """Free the ports that the connection forwards with no keeper."""
+
+    def reclaim_ports(self) -> None:
+        """Before they are forwarded: move any that another program has taken meanwhile."""
+        record = self.session.record
+        self.stop_forwarding()
+        urls = {name: _free_url(url) for name, url in record.ports.items()}
+        if moved := [name for name in urls if urls[name] != record.ports[name]]:
+            record.ports = urls
+            self.session.save()
+            self.rewrite_scripts()
+            for name in moved:
+                taken = f"Another program took the address of port {name}."
+                notices.post(self.session, f"{taken} It is now at {urls[name]}.")
+
+    def reclaim_ports_if_unlocked(self) -> None:
+        """For the keeper. Whoever holds the session's lock has just done it."""
+        with suppress(BlockingIOError), files.locked(self.session.folder, wait=False):
+            if self.session.load():
+                self.reclaim_ports()
+
+    def share_values(self, shell: Shell) -> None:
+        """Keep a copy of the passed values in the machine's memory, which outlasts our reboot."""
+        path = assignments(path=f"/dev/shm/{self.session.name}")
+        kept = shell.run(path + '[ ! -O "$path" ] || cat "$path"').decode(errors="replace")
+        with suppress(ValueError):
+            host_values.restore(self.session, kept)
+        if (current := host_values.packed(self.session)) != kept:
+            with suppress(ScriptFailed):  # it has no such place
+                shell.run(path + 'umask 077; rm -f "$path"; set -C; cat >"$path"', current.encode())
 
     def _write_scripts(self, shell: Shell, site: Site, facts: "Facts") -> None:
         from spwn_env.providers.synced import furnish
@@ -200,8 +231,11 @@ class SyncedProvider(Provider):
         furnish.write_scripts(self.session, shell, site, facts, ours | self.variables())
 
     def _keep(self) -> None:
+        is_running = control.is_running(self.session)
+        if self.ports and not is_running:
+            self.reclaim_ports()
         notices.show(self.session)
-        if control.is_running(self.session):
+        if is_running:
             return
         control.start(self.session)
         deadline = time.monotonic() + 10
@@ -212,6 +246,16 @@ class SyncedProvider(Provider):
                     output.warn(f"Port {port} is not forwarded yet. {log} may say why.")
                     break
                 time.sleep(0.02)
+
+
+def _free_url(url: str) -> str:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", int(url.rpartition(":")[2])))
+        except OSError:
+            probe.bind(("127.0.0.1", 0))
+        return f"http://127.0.0.1:{probe.getsockname()[1]}"
 
 
 def _listens(port: int) -> bool:

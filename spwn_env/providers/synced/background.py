@@ -121,6 +121,7 @@ class Background:
             notices.post(self._session, "The ports could not be forwarded. Trying again.")
         self._ports_failed = failed
         if failed or not self._forwarder:
+            self._provider.reclaim_ports_if_unlocked()
             self._forwarder = subprocess.Popen(
                 self._provider.forwarder(),
                 stdout=subprocess.DEVNULL,

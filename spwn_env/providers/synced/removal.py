@@ -42,6 +42,7 @@ def _empty(provider: SyncedProvider, site: Site, keep_data: bool) -> None:
             link.sync(only_for_news=True, last=True)
             if unread := link.files.unreadable():
                 raise SpwnEnvError(f"{unread[0]} cannot be read there.", "Change its mode.")
+        link.shell.run(join(["rm", "-f", f"/dev/shm/{provider.session.name}"]) + " || :")
         link.retire(forget_the_past=not keep_data)
         if not keep_data:
             provider.remove_files(link.shell, site)
