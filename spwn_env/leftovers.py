@@ -99,9 +99,7 @@ def _engines() -> list[Engine]:
     here = (s for s in loaded_sessions() if s.record.spec and not s.spec.ssh)
     engines = [Engine.of(session) for session in here if "endpoint" in session.record.place]
     with suppress(SpwnEnvError):
-        current = Engine.current()
-        host = current.endpoint.host
-        if not host.startswith("unix://") or os.path.exists(host.removeprefix("unix://")):
+        if not (current := Engine.current()).is_absent():
             engines.append(current)
     return list({engine.endpoint.host: engine for engine in engines}.values())
 
@@ -138,7 +136,7 @@ def _adopt(session: Session) -> bool:
 
 def _outdated_images(engine: Engine) -> Iterator[Leftover]:
     """Images with our user added, whose base image has been replaced or removed."""
-    used = {found["ImageID"] for found in engine.api("GET", "/containers/json?all=1")}
+    used = {found.get("ImageID") for found in engine.api("GET", "/containers/json?all=1") or ()}
     labels = f"{container.CACHE_LABEL}=user", f"{user_image.UID_LABEL}={os.getuid()}"
     for image in engine.labelled("images", *labels):
         base = engine.inspect("images", image["Labels"][user_image.BASE_LABEL])

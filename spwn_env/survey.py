@@ -1,10 +1,9 @@
 """The state of every session, found out all at once and changing nothing."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import NamedTuple
 
-from spwn_env.errors import SpwnEnvError, Unreachable
+from spwn_env.errors import FAILURES, explain
 from spwn_env.providers import provider_for
 from spwn_env.state import Session, Status, all_sessions
 
@@ -24,24 +23,21 @@ def survey() -> list[Sighting]:
 
 
 def _look_at(session: Session) -> Sighting:
+    """A look that fails says nothing about what is there, so it never yields "missing"."""
+    has_record = False
     try:
-        if not (session.load() or _read_label(session)):
+        if not (has_record := session.load() or _read_label(session)):
             return Sighting(session, False, "missing", "has no record")
-    except SpwnEnvError as error:
-        return Sighting(session, False, "unreachable", error.cause)
-    if session.record.stage != "created":
-        return Sighting(session, True, "missing", "has not been made yet")
-    try:
+        if session.record.stage != "created":
+            return Sighting(session, True, "missing", "has not been made yet")
         return Sighting(session, True, *provider_for(session).inspect())
-    except Unreachable as error:
-        return Sighting(session, True, "unreachable", error.cause)
-    except SpwnEnvError as error:
-        return Sighting(session, True, "missing", error.cause)
+    except FAILURES as error:
+        return Sighting(session, has_record, "unreachable", explain(error).cause)
 
 
 def _read_label(session: Session) -> bool:
+    from spwn_env.providers.docker.engine import Engine
     from spwn_env.providers.docker.recovery import read_label
 
-    with suppress(SpwnEnvError):
-        return read_label(session)
-    return False
+    engine = Engine.current()
+    return not engine.is_absent() and read_label(session, engine)

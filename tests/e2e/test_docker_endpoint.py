@@ -2,8 +2,10 @@
 
 import json
 
+import pytest
+
 from tests.support import lab
-from tests.support.relay import Relay
+from tests.support.relay import Relay, http
 from tests.support.user import write
 
 
@@ -78,6 +80,39 @@ def test_an_engine_that_is_away_loses_nothing(user, spwn, image):
     assert session.container == container
     session.delete()
     assert user.leftovers() == []
+
+
+@pytest.mark.parametrize("workspace", ["bind", "sync"])
+def test_an_engine_that_answers_badly_loses_nothing(user, spwn, image, workspace):
+    relay = Relay(user)
+    user.env["DOCKER_HOST"] = relay.endpoint
+    session = spwn.create(user.repo({"image": image, "workspace": workspace}))
+    session.sh("touch ~/kept")
+    lab.docker("kill", session.container)
+    failure = http(500, b'{"message": "the daemon is unwell"}')
+
+    def refuses(*command):
+        result = user.spwn_env(*command, cwd=session.worktree, check=False)
+        return result.returncode == 1 and f"{relay.endpoint} is not working" in result.output
+
+    for reply in failure, http(200, b'{"Id": "abc", "State": {}}')[:-9]:
+        relay.answer = lambda _, reply=reply: reply
+        assert [row["status"] for row in user.spwn_env("ls", "--json").json()] == ["unreachable"]
+        assert refuses("up", "--id", session.id) and refuses("down", session.id)
+        assert refuses("doctor")
+        assert "not searched" in user.spwn_env("gc").stderr
+        pane = session.run("touch", "ran", check=False)
+        assert (pane.returncode, "is not working" in pane.stderr) == (125, True)
+
+    def fail_from_the_start_on(request):
+        if "/restart" in request:
+            relay.answer = lambda request: None if "DELETE" in request else failure
+            return failure
+
+    relay.answer = fail_from_the_start_on
+    assert refuses("up", "--id", session.id)
+    relay.answer = None
+    assert session.sh("ls; ls ~") == "README.md\nkept"
 
 
 def test_a_session_that_starts_before_the_engine_waits_for_it(user, spwn, image):

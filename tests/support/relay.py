@@ -1,11 +1,16 @@
-"""A second address for the lab's engine, which a test can take away and give back."""
+"""A second address for the lab's engine, which a test can take away, or make answer badly."""
 
 import socket
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 
 from tests.support import lab
+
+
+def http(status, body=b""):
+    return b"HTTP/1.0 %d X\r\nContent-Length: %d\r\n\r\n%s" % (status, len(body), body)
 
 
 class Relay:
@@ -14,6 +19,9 @@ class Relay:
         self.endpoint = f"unix://{self.path}"
         self.connections = 0
         self.busy_until = 0  # by time.monotonic(): till then, only pings are passed on
+        self.answer = (
+            None  # given a request's first line: the bytes to reply, or None to pass it on
+        )
         self._engine = lab.endpoint().removeprefix("unix://")
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(str(self.path))
@@ -42,14 +50,17 @@ class Relay:
     def _join(self, client):
         with client, socket.socket(socket.AF_UNIX) as engine:
             engine.connect(self._engine)
-            sending = threading.Thread(
-                target=_pour, args=[client, engine, self._queue], daemon=True
-            )
+            screen = partial(self._screen, client)
+            sending = threading.Thread(target=_pour, args=[client, engine, screen], daemon=True)
             sending.start()
             _pour(engine, client)
             sending.join()
 
-    def _queue(self, request):
+    def _screen(self, client, request):
+        line = request.partition(b"\r\n")[0].decode(errors="replace")
+        if self.answer and " HTTP/1." in line and (reply := self.answer(line)) is not None:
+            client.sendall(reply)
+            raise ConnectionAbortedError
         if b"/_ping" not in request:
             time.sleep(max(0, self.busy_until - time.monotonic()))
 

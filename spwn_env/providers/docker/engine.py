@@ -19,7 +19,7 @@ import msgspec
 
 from spwn_env import output, process
 from spwn_env.errors import SpwnEnvError, Unreachable
-from spwn_env.providers.docker import endpoint
+from spwn_env.providers.docker import endpoint, replies
 from spwn_env.providers.docker.endpoint import Endpoint
 from spwn_env.state import Session
 
@@ -41,8 +41,7 @@ class EngineError(SpwnEnvError):
     """The engine answered, and refused."""
 
     def __init__(self, message: str, status: int = 0) -> None:
-        known = (remedy for sign, remedy in _REMEDIES.items() if sign in message)
-        remedy = next(known, "Fix that and try again; `spwn-env doctor` may help.")
+        remedy = _remedy_for(message, "Fix that and try again; `spwn-env doctor` may help.")
         super().__init__(f"Docker says: {message.strip()[-1500:]}", remedy)
         self.status = status
 
@@ -65,6 +64,11 @@ class Engine:
         engine._way_out = f"\nIf that engine is gone for good, delete {session.folder}."
         return engine
 
+    def is_absent(self) -> bool:
+        """Whether there is not even a socket, as on a machine that does not use Docker."""
+        host = self.endpoint.host
+        return host.startswith("unix://") and not os.path.exists(host.removeprefix("unix://"))
+
     def pin(self, session: Session) -> None:
         session.record.place["endpoint"] = msgspec.to_builtins(self.endpoint)
         session.record.place["docker"] = self.argv()[0]
@@ -82,19 +86,32 @@ class Engine:
         return {**inherited, **(extra or {})}
 
     def api(self, method: str, path: str, body: object = None, *, timeout: float = 120) -> Any:
-        """The decoded reply; None for 404, and {} for an empty one."""
-        started = time.monotonic()
+        """The answer to a GET, and {} for an action that was done. None if the object is absent.
+
+        Raises EngineError if the engine refuses, and Unreachable if it cannot say.
+        """
+        started, what = time.monotonic(), _named(method, path)
         status, content = self._request(method, path, body, timeout)
         output.trace(f"Docker API: {method} {path[:200]}", time.monotonic() - started)
-        if status == 404:
+        if method != "GET" and (200 <= status < 300 or status == 304):
+            return {}
+        if status == 200:
+            try:
+                return replies.decode(path, content)
+            except ValueError as error:
+                raise self._faulty(f"its reply to {what} {error}") from None
+        if status == 301 and path.startswith("/images/"):
+            return None  # a name with an empty part, which no image has
+        message = replies.complaint(content)
+        is_absent = status == 404 and (method != "GET" or replies.may_be_absent(path))
+        if not (message and (is_absent or _is_refusal(method, path, status, message))):
+            said = message or content.decode(errors="replace")
+            raise self._faulty(f"it answered {what} with status {status}", said)
+        if not (is_absent and "no such" in message.lower()):
+            self._require_working()
+        if is_absent:
             return None
-        try:
-            reply = msgspec.json.decode(content or b"{}")
-        except msgspec.DecodeError:
-            reply = {"message": content.decode(errors="replace")}
-        if status >= 400:
-            raise EngineError(str(reply.get("message", status)), status)
-        return reply
+        raise EngineError(message, status)
 
     def inspect(self, kind: str, name: str) -> Any:
         """One of the "containers" or "images", or None."""
@@ -105,7 +122,9 @@ class Engine:
         filters = quote(msgspec.json.encode({"label": labels}))
         path = {"containers": "/containers/json?all=1&", "images": "/images/json?"}
         found = self.api("GET", f"{path.get(kind, f'/{kind}?')}filters={filters}")
-        return (found["Volumes"] if kind == "volumes" else found) or []
+        listed = (found["Volumes"] if kind == "volumes" else found) or []
+        # Callers delete what they get, and a proxy may have dropped the filter.
+        return [each for each in listed if _has_labels(each.get("Labels") or {}, labels)]
 
     def run(
         self,
@@ -131,7 +150,7 @@ class Engine:
                 child.kill()
                 output.trace(shlex.join(argv), time.monotonic() - started)
         if child.returncode:
-            self.ping()
+            self._require_working()
             lines = (errors or printed).decode(errors="replace").splitlines()
             raise EngineError("\n".join(line for line in lines if "--help'" not in line))
         return printed
@@ -148,7 +167,7 @@ class Engine:
         argv, env = self.argv(*args), self.environment(env)
         outcome = process.stream(argv, log, on_line=on_line, on_silence=self.ping, env=env)
         if outcome.code:
-            self.ping()
+            self._require_working()
         return outcome
 
     def sdk(self) -> "docker.APIClient":
@@ -172,7 +191,22 @@ class Engine:
         return "Podman" in str(self.api("GET", "/version").get("Components"))
 
     def ping(self) -> None:
-        self._request("GET", "/_ping", None, _PING_SECONDS)
+        status, content = self._request("GET", "/_ping", None, _PING_SECONDS)
+        if status != 200:
+            said = replies.complaint(content)
+            raise self._faulty(f"it answered a ping with status {status}", said)
+
+    def _require_working(self) -> None:
+        """A failure is the engine's verdict on one request only if it can answer another."""
+        self.api("GET", "/containers/json?limit=1")
+
+    def _faulty(self, how: str, said: str = "") -> Unreachable:
+        said = " ".join(said.split())[:300].rstrip(".")
+        remedy = "Restart it, then try again. Nothing will run on your machine in the meantime."
+        return Unreachable(
+            f"Docker at {self.endpoint.host} is not working: {how}{said and f': {said}'}.",
+            _remedy_for(said, remedy),
+        )
 
     def _keep_waiting(self, what: str, deadline: float) -> None:
         if time.monotonic() > deadline:
@@ -196,20 +230,24 @@ class Engine:
                     try:
                         chunks.append(link.recv(1 << 18))
                     except TimeoutError:
-                        self._keep_waiting(f"{method} {path[:80]}", deadline)
-            headers, _, reply = b"".join(chunks).partition(b"\r\n\r\n")
-            return int(headers.split()[1]), reply
+                        self._keep_waiting(_named(method, path), deadline)
+            if not chunks[0]:
+                raise ConnectionResetError  # as when a tunnel's far end is closed
         except PermissionError:
             raise Unreachable(
                 f"You may not use Docker at {self.endpoint.host}.",
                 "Add your user to the `docker` group, then log in again.",
             ) from None
-        except (OSError, IndexError, ValueError):
+        except OSError:
             raise Unreachable(
                 f"Docker is not running at {self.endpoint.host}.",
                 "Start it, then try again. Nothing will run on your machine in the meantime."
                 + self._way_out,
             ) from None
+        try:
+            return replies.split(b"".join(chunks))
+        except ValueError as error:
+            raise self._faulty(f"its reply to {_named(method, path)} {error}") from None
 
     @contextmanager
     def _connect(self) -> Iterator[socket.socket]:
@@ -234,3 +272,25 @@ class Engine:
                 yield link
             finally:
                 child.kill()
+
+
+def _is_refusal(method: str, path: str, status: int, message: str) -> bool:
+    """Docker reports a failed action as 500 too. A question can fail only by being a bad one."""
+    if method != "GET":
+        return 400 <= status <= 501
+    if path.startswith("/images/") and replies.may_be_absent(path):
+        return status == 400 or "invalid reference" in message
+    return status == 409 and path.endswith("/top")  # it has just stopped
+
+
+def _has_labels(found: Mapping[str, str], wanted: Sequence[str]) -> bool:
+    pairs = (label.partition("=") for label in wanted)
+    return all(found.get(key) == value if sign else key in found for key, sign, value in pairs)
+
+
+def _named(method: str, path: str) -> str:
+    return f"{method} {path.partition('?')[0][:100]}"
+
+
+def _remedy_for(message: str, otherwise: str) -> str:
+    return next((remedy for sign, remedy in _REMEDIES.items() if sign in message), otherwise)
