@@ -6,7 +6,7 @@ process. So leases are a set: a doubled event changes nothing, and a killed hold
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -106,13 +106,25 @@ def expired(session: Session) -> bool:
         return False
 
 
-def expire(session: Session) -> bool:
-    """Remove the session if it has expired."""
+def lost_its_worktree(session: Session) -> bool:
+    """Whether a session that was made for an agent has nothing left to work on, leased or not."""
+    if expiry_key(session) is None or not session.load():
+        return False
+    record = session.record
+    try:
+        os.lstat(Path(record.repo.worktree if record.repo else record.request.folder, ".git"))
+    except (FileNotFoundError, NotADirectoryError):
+        return True
+    return False
+
+
+def expire(session: Session, is_over: Callable[[Session], bool] = expired) -> bool:
+    """Remove the session if it is over, and still is once no lease can be taken."""
     from spwn_env import lifecycle
 
-    if expired(session):
+    if is_over(session):
         with suppress(BlockingIOError), locked(session, wait=False):
-            if expired(session):
+            if is_over(session):
                 lifecycle.down(session)
                 return True
     return False

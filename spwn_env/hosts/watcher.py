@@ -1,4 +1,7 @@
-"""One process for each user that ends idle environments. Hooks start it, and it stops by itself."""
+"""One process for each user that ends environments which are idle, or whose worktree has gone.
+
+Hooks start it, and it stops by itself.
+"""
 
 import fcntl
 import os
@@ -11,6 +14,7 @@ from spwn_env.errors import FAILURES
 from spwn_env.hosts import routes
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_AFTER_FAILURE = 0.25, 3.0, 60.0
+_WORKTREE_GRACE = 5.0  # one may be removed only to be added again
 
 
 def ensure() -> None:
@@ -34,19 +38,26 @@ def ensure() -> None:
 
 def watch() -> None:
     not_before: dict[str, float] = {}
+    gone_since: dict[str, float] = {}
     while _has_work():
         for route in routes.all_routes():
             with suppress(OSError):
                 route.close_if_unused()
         pause = _LONGEST_PAUSE
         for session in _expiring():
+            name, now = session.folder.name, time.monotonic()
+            since = gone_since.pop(name, now)
             try:
                 leases.note_use(session)
-                if time.monotonic() >= not_before.get(session.folder.name, 0):
-                    leases.expire(session)
+                if leases.lost_its_worktree(session):
+                    gone_since[name] = since
+                is_orphan = name in gone_since and now - since >= _WORKTREE_GRACE
+                is_over = leases.lost_its_worktree if is_orphan else leases.expired
+                if now >= not_before.get(name, 0) and leases.expire(session, is_over):
+                    gone_since.pop(name, None)
                 pause = min(pause, leases.idle_timeout(session) / 10)
             except FAILURES as error:
-                not_before[session.folder.name] = time.monotonic() + _PAUSE_AFTER_FAILURE
+                not_before[name] = time.monotonic() + _PAUSE_AFTER_FAILURE
                 with suppress(OSError), session.log.open("a", encoding="utf-8") as log:
                     print(output.harmless(f"spwn-env: could not expire: {error}"), file=log)
         time.sleep(max(pause, _SHORTEST_PAUSE))
