@@ -7,7 +7,7 @@ import json
 import os
 import select
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -42,6 +42,7 @@ class Event(msgspec.Struct):
     cwd: str
     prompt: str = ""
     tool_name: str = ""
+    tool_input: Any = None
 
     def is_for(self, tools: tuple[str, ...]) -> bool:
         """A tool with no name could be any."""

@@ -17,6 +17,7 @@ from tests.support.agent_hosts import (
     session_in,
     start,
 )
+from tests.support.user import write
 
 
 class Wave:
@@ -120,3 +121,65 @@ def test_after_the_run_the_shell_refuses(user, image):
     assert user.leftovers() == []
     assert wave.bash("touch ran").returncode == 125
     assert not (wave.repo / "ran").exists()
+
+
+def test_the_users_guard_covers_the_folders_where_wave_reads_no_project_settings(user):
+    # In the home folder, so that the search for a project's hooks passes the user's own settings.
+    repo, second, other = (user.repo(name=f"home/{n}", hooks=False) for n in ("a b", "c", "d"))
+    worktrees = [repo / ".wave/worktrees/w", user.root / "beside"]
+    for worktree in worktrees:
+        user.git(repo, "worktree", "add", "--quiet", worktree)
+    write(repo, {"sub/deep/keep": ""})
+    said = user.spwn_env("init", "--host", "wave", cwd=repo).stdout
+    assert "subfolders" in said and "still run on this machine" in said
+    user.spwn_env("init", "--host", "wave", cwd=second)
+    settings = user.home / ".wave/settings.json"
+
+    def guard(folder):
+        text, command = payload("PreToolUse", folder), installed(settings, "PreToolUse")
+        return user.run("sh", "-c", command, cwd=folder, input=text, check=False).returncode
+
+    assert [guard(folder) for folder in (repo / "sub/deep", *worktrees, other)] == [2, 2, 2, 0]
+    user.spwn_env("init", "--host", "wave", "--global")
+    user.spwn_env("init", "--host", "wave", cwd=repo)
+    assert guard(other) == 2
+    user.spwn_env("init", "--host", "wave", "--global", "--remove")
+    user.spwn_env("init", "--host", "wave", "--remove", cwd=second)
+    assert [guard(folder) for folder in (repo / "sub", second, other)] == [2, 0, 0]
+    user.spwn_env("init", "--host", "wave", "--remove", cwd=repo)
+    assert not settings.parent.exists()
+
+
+def test_a_skill_is_refused_if_it_would_run_commands_on_the_host(wave):
+    skill = "---\nname: {}\ndescription: d\n---\n{}\n".format
+    own = {
+        ".wave/skills/a/SKILL.md": skill("inline", "On !`uname -n`"),
+        ".agents/skills/plain/SKILL.md": skill("plain", "Run `make`!"),
+    }
+    write(wave.repo, own)
+    block = skill("block", "```!\nuname -n\n```")
+    write(wave.user.home, {".wave/plugins/cache/m/p/1/skills/block/SKILL.md": block})
+    wave.cwd = wave.repo / "sub"
+
+    def load(name, **more):
+        tool = {"tool_name": "Skill", "tool_input": {"skill_name": name, **more}}
+        return wave.fire("PreToolUse", {"HOOK_TOOL_NAME": "Skill"}, **tool)
+
+    results = [load("plain"), load("plain", args="!`id`"), load("p:block"), load("inline")]
+    assert [result.returncode for result in results] == [0, 2, 2, 2]
+    assert f"Read {wave.repo}/.wave/skills/a/SKILL.md" in results[-1].stderr
+
+
+def test_a_worktrees_environment_goes_with_it_while_the_run_lasts(wave):
+    user, worktree = wave.user, wave.repo / ".wave/worktrees/w"
+    main = session_in(wave.bash(WHERE).stdout)
+    user.git(wave.repo, "worktree", "add", "--quiet", "--detach", worktree)
+    wave.cwd = worktree
+    own = session_in(wave.bash(WHERE).stdout)
+    assert own != main
+
+    user.git(wave.repo, "worktree", "remove", "--force", worktree)
+    lab.eventually(lambda: [folder.name for folder in user.sessions()] == [main], "its removal")
+    assert user.objects() == [user.container(main)]
+    user.git(wave.repo, "worktree", "add", "--quiet", "--detach", worktree)
+    assert session_in(wave.bash(WHERE).stdout) == own
