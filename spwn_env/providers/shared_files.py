@@ -29,7 +29,8 @@ def furnish(
     outputs = cache.outputs if cache and steps.is_cached(session.spec) else ()
     place["empty_folders"] = [*layout.empty_folders, *outputs]
     rules = git_settings.ignore_rules(git_config, place["empty_folders"])
-    launcher.install_scripts(session, {"gitignore": rules})
+    settings = git_settings.config_files(git_config, repo, SCRIPTS_INSIDE)
+    launcher.install_scripts(session, {"gitignore": rules, **settings})
     link = session.scripts_dir / "worktree"
     if not link.is_symlink():
         with suppress(FileNotFoundError):
@@ -43,7 +44,7 @@ def furnish(
         )
     tripwire.arm(session, layout, git_config, [os.path.join(repo.worktree, n) for n in outputs])
 
-    env = git_settings.variables(git_config, repo.worktree, f"{SCRIPTS_INSIDE}/gitignore")
+    env = git_settings.variables(repo, SCRIPTS_INSIDE)
     of_agents: list[Mount] = []
     if with_agents:
         of_agents, agent_env = homes.furnish(session, home, host_values.resolve(session))
@@ -98,7 +99,7 @@ def _worktree_has_other_sessions(session: Session) -> bool:
     for other in all_sessions():
         with suppress(OSError):
             link = os.readlink(os.fsencode(other.scripts_dir / "worktree"))
-            if link == wanted and other.folder != session.folder:
+            if link == wanted and other.folder.name != session.folder.name:
                 return True
     return False
 
