@@ -31,7 +31,10 @@ class Environment:
 
 
 def up(worktree: str | os.PathLike[str], id: str | None = None) -> Environment:
-    """Make the worktree's environment match its config. Raises SpwnEnvError."""
+    """Make the worktree's environment match its config. Raises SpwnEnvError.
+
+    Here and in `down` an id is exact: a program's must not turn out to be short for another.
+    """
     root = find_repo(os.fspath(worktree)).worktree
     session = Session.named(worktree_id(root) if id is None else id)
     lifecycle.up(session, Request(root))
@@ -41,4 +44,7 @@ def up(worktree: str | os.PathLike[str], id: str | None = None) -> Environment:
 
 def down(id: str) -> None:
     """Remove an environment, if it is there. Raises SpwnEnvError."""
-    lifecycle.down(Session.named(id))
+    session = Session.named(id)
+    lifecycle.down(session)
+    if alias := session.through_links():
+        lifecycle.down(alias)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -68,7 +69,13 @@ class Session:
     def named(cls, id: str) -> "Session":
         if not id or "\0" in id or id.encode(errors="replace").decode() != id:
             raise UsageError(f"{id!r} cannot be a session id.", "Use some plain text.")
-        return cls(sessions_dir() / _encode(id), id)
+        return cls(_as_first_spelled(sessions_dir() / _encode(id)), id)
+
+    def through_links(self) -> "Session | None":
+        """This id as the first release named it, if links lead to the state folder."""
+        folder = files.state_dir() / "sessions" / self.folder.name
+        is_alias = folder != self.folder and folder.resolve() == self.folder.resolve()
+        return Session(folder, self.id) if is_alias else None
 
     @property
     def name(self) -> str:
@@ -78,7 +85,7 @@ class Session:
 
     @property
     def owner(self) -> str:
-        return owner_of(self.folder.parent.parent)
+        return _owner_as_spelled(self.folder.parent.parent)
 
     @property
     def labels(self) -> dict[str, str]:
@@ -149,13 +156,13 @@ class Session:
 
 
 def sessions_dir() -> Path:
-    return files.state_dir() / "sessions"
+    return _without_links(files.state_dir()) / "sessions"
 
 
 def all_sessions() -> list[Session]:
     """Every session of this user, not yet loaded."""
     folders = sorted(sessions_dir().iterdir()) if sessions_dir().is_dir() else []
-    return [Session(folder) for folder in folders if folder.is_dir()]
+    return [Session(_as_first_spelled(folder)) for folder in folders if folder.is_dir()]
 
 
 def loaded_sessions() -> Iterator[Session]:
@@ -168,12 +175,32 @@ def loaded_sessions() -> Iterator[Session]:
 
 def owner_of(state: Path) -> str:
     """Tells our objects from those of another user, or state folder, on a shared engine."""
-    return files.digest(str(os.getuid()), str(state))[:16]
+    return _owner_as_spelled(_without_links(state))
 
 
 def worktree_id(worktree: str) -> str:
     """The id of the session that belongs to a worktree, when no host names one."""
     return f"{os.path.basename(worktree)[:24]}-{files.digest(worktree)[:8]}"
+
+
+def _owner_as_spelled(state: Path) -> str:
+    return files.digest(str(os.getuid()), str(state))[:16]
+
+
+def _without_links(state: Path) -> Path:
+    """The last part stays: hooks know a prefix of ours by it."""
+    return Path(os.path.realpath(state.parent), state.name)
+
+
+def _as_first_spelled(folder: Path) -> Path:
+    """The path by which a session's launcher knows its folder. Its objects are named after that
+    path, which may hold links: the first release kept them, and a folder can be moved."""
+    with suppress(OSError, ValueError):
+        if line := re.search(rb"\nspwn_folder=(.+)", (folder / LAUNCHER_NAME).read_bytes()):
+            (spelled,) = shlex.split(os.fsdecode(line[1]))
+            if folder.samefile(spelled):
+                return Path(spelled)
+    return folder
 
 
 def _encode(id: str) -> str:
