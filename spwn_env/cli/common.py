@@ -1,21 +1,27 @@
 """What several commands share: finding the session, and asking the user."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 import msgspec
 
 from spwn_env import launcher, output
+from spwn_env.errors import SpwnEnvError, UsageError
 from spwn_env.hosts import spwn
 from spwn_env.repo import find_repo, worktree_root
-from spwn_env.state import Request, Session, loaded_sessions, worktree_id
+from spwn_env.state import Request, Session, all_sessions, loaded_sessions, worktree_id
+
+ID_HELP = "a session's id, six or more of its first characters, or its branch"
+_SHORTEST_ID = 6
 
 
-def find_session(id: str | None) -> Session:
+def find_session(id: str | None, *, among: Callable[[Session], bool] | None = None) -> Session:
     """The session named, else the hook's, else the one of the worktree around this folder."""
     if id is not None:
-        return Session.named(id)
+        return _meant_by(id, among)
     if stored := launcher.session_of(spwn.stored_prefix()):
         return stored
     if spwn.in_hook():
@@ -27,6 +33,12 @@ def find_session(id: str | None) -> Session:
         if len(wanted) == 1:
             return wanted[0]
     return own
+
+
+def announce_if_new(session: Session, id: str | None) -> None:
+    """A mistyped id must not pass for the session that was meant."""
+    if id not in (None, os.environ.get("SPWN_TERMINAL_ID")) and not session.folder.exists():
+        output.say(f"no session matches {id}, so this makes a new session")
 
 
 def request_here(provider: str | None = None, image: str | None = None) -> Request:
@@ -45,6 +57,38 @@ def asker() -> Callable[[str], bool] | None:
 
 def print_json(value: object) -> None:
     sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def _meant_by(text: str, among: Callable[[Session], bool] | None) -> Session:
+    """The session with this id; else the one `among` the others that it is short for."""
+    exact = Session.named(text)
+    if exact.folder.exists() or text == os.environ.get("SPWN_TERMINAL_ID"):
+        return exact
+    matches = []
+    for session in all_sessions():
+        branch = _branch_of(session)
+        if (text == branch or _abbreviates(text, session.id)) and (not among or among(session)):
+            matches.append((session, branch))
+    if len(matches) > 1:
+        listed = "".join(
+            f"\n  {session.id}  {branch or ''}".rstrip() for session, branch in matches
+        )
+        raise UsageError(f"{text} matches several sessions:{listed}", "Give more of the id.")
+    return matches[0][0] if matches else exact
+
+
+def _abbreviates(text: str, id: str) -> bool:
+    if len(text) < _SHORTEST_ID or not id.startswith(text):
+        return False
+    # A script's job-12 is not short for its job-120.
+    return not (re.search(r"[\W_]\d+$", text) and id.removeprefix(text).isdigit())
+
+
+def _branch_of(session: Session) -> str | None:
+    with suppress(SpwnEnvError):
+        if session.load():
+            return (session.record.repo or find_repo(session.record.request.folder)).branch
+    return None
 
 
 def _ask_on_terminal(question: str) -> bool:

@@ -9,9 +9,8 @@ from spwn_env.hosts import spwn
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "id", nargs="?", help="default: from SPWN_EXEC, SPWN_TERMINAL_ID or this worktree"
-    )
+    default = "from SPWN_EXEC, SPWN_TERMINAL_ID or this worktree"
+    parser.add_argument("id", nargs="?", help=f"{common.ID_HELP} (default: {default})")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -26,9 +25,15 @@ def run(args: argparse.Namespace) -> int:
             "Name the session: `spwn-env down ID`.",
         )
     session = common.find_session(args.id)
+    if args.id is None and spwn.is_deleting_a_shell_of(session):
+        output.say(f"{session.id} stays: only a shell of it was deleted")
+        return 0
     if session.predecessor.exists():
         _remove_example_container(session.predecessor.read_text())
-    if lifecycle.down(session):
+    removed = lifecycle.down(session)
+    if alias := session.through_links():
+        removed |= lifecycle.down(alias)
+    if removed:
         output.say(f"removed {session.id}")
     elif not name:
         output.say(f"{session.id} has no environment")

@@ -3,16 +3,20 @@
 import argparse
 import os
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 from spwn_env import launcher, lifecycle, output
 from spwn_env.cli import common
-from spwn_env.errors import COULD_NOT_ENTER, SpwnEnvError, UsageError
-from spwn_env.state import Session
+from spwn_env.errors import COULD_NOT_ENTER, SetupFailed, SpwnEnvError, UsageError
+from spwn_env.hosts import spwn
+from spwn_env.repo import find_repo
+from spwn_env.state import Request, Session
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--id", help="the session (default: this worktree's)")
+    parser.add_argument("--id", help=f"{common.ID_HELP} (default: this worktree's)")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
 
 
@@ -20,30 +24,72 @@ def run(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         raise UsageError("No command was given.", "Usage: spwn-env exec [--id ID] -- COMMAND…")
-    enter(open_session(args.id), command)
+    if args.id is None and spwn.is_verifying():
+        return _verify(command)
+    session, tries = open_session(args.id)
+    enter(session, command, tty=os.isatty(0) and os.isatty(1), tries=tries)
 
 
-def open_session(id: str | None) -> Session:
-    """A session that has a config. One that has is left as it is: others may be working in it."""
+def open_session(id: str | None) -> tuple[Session, int]:
+    """A session that has a config, and how often its setup has just failed.
+
+    One that has a config already is left as it is: others may be working in it.
+    """
     session = common.find_session(id)
     if not (session.load() and session.record.spec and session.launcher.exists()):
+        common.announce_if_new(session, id)
         request = session.record.request if session.load() else common.request_here()
-        try:
-            lifecycle.up(session, request, ask=common.asker())
-        except UsageError:
-            raise
-        except SpwnEnvError as error:
-            output.say(str(error))
-            raise SystemExit(COULD_NOT_ENTER) from None
-    return session
+        with _entering():
+            try:
+                lifecycle.up(session, request, ask=common.asker())
+            except SetupFailed as error:  # the launcher decides whether the command may run
+                output.say(str(error))
+                return session, 1
+    return session, 0
 
 
-def enter(session: Session, command: list[str]) -> NoReturn:
-    here, worktree = os.getcwd(), session.repo.worktree
-    folder = here if os.path.commonpath([here, worktree]) == worktree else ""
-    tty = os.isatty(0) and os.isatty(1)
-    terminal = [f"{n}={os.environ[n]}" for n in ("TERM", "COLORTERM") if tty and n in os.environ]
-    argv = [*launcher.prefix(session, tty=tty), "--cwd", folder, "--"]
+def enter(session: Session, command: list[str], *, tty: bool, tries: int) -> NoReturn:
+    argv = _argv(session, command, tty=tty, tries=tries)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
-    os.execv(argv[0], [*argv, *(["env", *terminal] if terminal else []), *command])
+    os.execv(argv[0], argv)
+
+
+def _verify(command: list[str]) -> int:
+    """Run in an environment of the trial worktree's own. spwn fires no hook to remove that."""
+    import subprocess
+
+    merging = common.find_session(None)
+    asked = merging.record.request if merging.load() else common.request_here()
+    request = Request(find_repo(os.getcwd()).worktree, asked.project, asked.provider, asked.image)
+    trial = Session.named(f"verify-{os.urandom(4).hex()}")
+    for ending in (signal.SIGHUP, signal.SIGTERM):
+        signal.signal(ending, signal.default_int_handler)
+    try:
+        with _entering():
+            lifecycle.up(trial, request, ask=common.asker())
+        code = subprocess.call(_argv(trial, command, tty=False))
+    finally:
+        lifecycle.down(trial)
+    return code if code >= 0 else 128 - code
+
+
+@contextmanager
+def _entering() -> Iterator[None]:
+    """Our failure gets an exit code that cannot be taken for the command's."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except SpwnEnvError as error:
+        output.say(str(error))
+        raise SystemExit(COULD_NOT_ENTER) from None
+
+
+def _argv(session: Session, command: list[str], *, tty: bool, tries: int = 0) -> list[str]:
+    here, worktree = os.getcwd(), session.repo.worktree
+    folder = here if os.path.commonpath([here, worktree]) == worktree else ""
+    terminal = [f"{n}={os.environ[n]}" for n in ("TERM", "COLORTERM") if tty and n in os.environ]
+    program, *mode = launcher.prefix(session, tty=tty)
+    options = [*(["--tries", str(tries)] if tries else []), *mode, "--cwd", folder, "--"]
+    return [program, *options, *(["env", *terminal] if terminal else []), *command]

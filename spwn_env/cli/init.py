@@ -6,7 +6,9 @@ from importlib import import_module
 from pathlib import Path
 
 from spwn_env import output
-from spwn_env.repo import find_repo
+from spwn_env.errors import UsageError
+from spwn_env.hosts import spwn
+from spwn_env.repo import find_repo, worktree_root
 
 HOSTS = ("spwn", "claude", "wave", "paddock")
 
@@ -18,6 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.host == "spwn" and not (args.everywhere or args.remove or worktree_root(".")):
+        raise UsageError(
+            f"{os.getcwd()} is not in a git repository. {spwn.NO_HOOK_RULE}",
+            "Run this in a repository, or run `git init` and make a commit.",
+        )
     root = None if args.everywhere else Path(find_repo(os.getcwd()).worktree)
     lines = import_module(f"spwn_env.hosts.{args.host}").init(root, remove=args.remove)
     if root and not args.remove:

@@ -13,7 +13,7 @@ from spwn_env.state import Session
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--id", help="the session (default: the hook's, else this worktree's)")
+    parser.add_argument("--id", help=f"{common.ID_HELP} (default: the hook's, or this worktree's)")
     parser.add_argument("--provider", help="docker, local, ssh or kubernetes")
     parser.add_argument("--image", help="the image, in place of the config's")
     parser.add_argument("--rebuild", action="store_true", help="make a new one in any case")
@@ -21,12 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    session = common.find_session(args.id or os.environ.get("SPWN_TERMINAL_ID") or args.id)
+    id = args.id or os.environ.get("SPWN_TERMINAL_ID") or args.id
+    session = common.find_session(id, among=_could_be_meant)
     # First of all: with no prefix, spwn would run the session on the host.
     for_spwn = spwn.in_hook() or not (args.json or os.isatty(1))
     stream = sys.stderr if args.json else sys.stdout  # spwn reads both
     if for_spwn:
         spwn.report_prefixes(session, stream)
+    common.announce_if_new(session, id)
     request = common.request_here(args.provider, args.image)
     try:
         lifecycle.up(session, request, rebuild=args.rebuild, ask=common.asker())
@@ -47,6 +49,14 @@ def run(args: argparse.Namespace) -> int:
     for port, url in session.record.ports.items():
         output.say(f"port {port} is at {url}")
     return 0
+
+
+def _could_be_meant(session: Session) -> bool:
+    """`--id` also names new sessions, so one that a script made elsewhere is not in the way."""
+    if not hasattr(session, "record"):
+        return True
+    request = session.record.request
+    return bool(request.project) or request.folder == common.request_here().folder
 
 
 def _note_predecessor(session: Session) -> None:

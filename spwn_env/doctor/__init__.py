@@ -7,6 +7,7 @@ from spwn_env import approval, config
 from spwn_env.doctor import hooks, machine, places
 from spwn_env.doctor.finding import Finding, failed
 from spwn_env.errors import SpwnEnvError
+from spwn_env.hosts import spwn
 from spwn_env.repo import Repo, find_repo
 from spwn_env.spec import Spec
 
@@ -16,7 +17,8 @@ def diagnose() -> Iterator[Finding]:
     try:
         repo = find_repo(os.getcwd())
     except SpwnEnvError as error:
-        yield Finding("repo", "warning", error.cause, "Run this in a repo to check its set-up too.")
+        message = f"{error.cause} {spwn.NO_HOOK_RULE}"
+        yield Finding("repo", "warning", message, "Run this in a repo to check its set-up too.")
         spec = Spec()
     yield from hooks.check(repo)
     if repo:

@@ -33,6 +33,10 @@ def check(repo: Repo | None) -> Iterator[Finding]:
 def _spwn_problems(
     repo: Repo | None, found: dict[str, list[Path]], roots: list[Path]
 ) -> Iterator[Finding]:
+    for project in dict.fromkeys([repo.worktree, repo.main]) if repo else ():
+        if why := spwn.why_no_hook_fires(Path(project)):
+            is_here = repo and project == repo.worktree  # the other may be no project of spwn's
+            yield Finding("hooks", "error" if is_here else "warning", why.cause, why.remedy)
     for event, paths in found.items():
         if not paths:
             yield Finding("hooks", "error", f"There is no {event} hook.", "Run `spwn-env init`.")

@@ -15,10 +15,44 @@ from spwn_env.state import Session
 _SIGNATURE = b"Written by `spwn-env init`."
 # Between spwn's own 10-worktree.sh and 90-worktree.sh, and before its 10-commit.sh.
 _ORDER = {"session-created": 20, "session-deleted": 20, "session-turn": 5}
+NO_HOOK_RULE = (
+    "spwn runs no hook for a project that is not a git repository, has no commit yet, or is on "
+    "no branch. Sessions of such a project run on your machine."
+)
 
 
 def in_hook() -> bool:
     return bool(os.environ.get("SPWN_TERMINAL_ID"))
+
+
+def is_verifying() -> bool:
+    """In the hook that tests a merge, in a trial worktree that no session's environment sees."""
+    return in_hook() and os.environ.get("SPWN_EVENT") == "session-integrate"
+
+
+def is_deleting_a_shell_of(session: Session) -> bool:
+    """A shell opened on a session has that session's prefix, an id of its own, and no branch."""
+    return (
+        os.environ.get("SPWN_EVENT") == "session-deleted"
+        and os.environ.get("SPWN_TERMINAL_ID", "") not in ("", session.id)
+        and not os.environ.get("SPWN_BRANCH")
+    )
+
+
+def why_no_hook_fires(project: Path) -> SpwnEnvError | None:
+    """spwn makes a worktree, and runs hooks, only from a branch that has a commit."""
+    argv = [process.require("git", "Install git."), "rev-parse", "--abbrev-ref", "HEAD"]
+    head = process.run(argv, cwd=str(project), timeout=10)
+    if head.returncode:
+        state, remedy = "has no commit yet", "Make a commit"
+    elif head.stdout.strip() == b"HEAD":
+        state, remedy = "is on no branch (a detached HEAD)", "Check out a branch there"
+    else:
+        return None
+    return SpwnEnvError(
+        f"{project} {state}, so spwn runs no hook, and its new sessions run on your machine.",
+        f"{remedy} before you start a session.",
+    )
 
 
 def stored_prefix() -> list[str]:
@@ -91,6 +125,8 @@ def init(root: Path | None, *, remove: bool) -> list[str]:
     lines = [_install(event, path) for event, path in hooks.items()]
     if root:
         lines.append("Commit .spwn: a new session sees only committed hooks.")
+    if caveat := why_no_hook_fires(root) if root else NO_HOOK_RULE:
+        lines.append(str(caveat))
     return lines
 
 
