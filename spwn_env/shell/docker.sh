@@ -27,12 +27,18 @@ spwn_attempt() {
 }
 
 spwn_engine_call() {
-    eval "(exec $spwn_docker"' "$@")' </dev/null 4>&-
+    eval "(exec $spwn_docker"' "$@")' </dev/null
 }
 
 spwn_reap() {
     spwn_engine_call exec --user "$spwn_user" "$spwn_container" \
-        /bin/sh /run/spwn-env/session/reap.sh "$spwn_token"
+        /bin/sh /run/spwn-env/session/reap.sh "$spwn_token" && return
+    # At limits.pids nothing starts in there. A second container sees the same processes.
+    spwn_image=$(spwn_engine_call container inspect \
+        -f '{{if .State.Running}}{{.Image}}{{end}}' "$spwn_container")
+    [ -n "$spwn_image" ] && spwn_engine_call run --rm "--pid=container:$spwn_container" \
+        --network=none --pids-limit=64 --security-opt=no-new-privileges "--user=$spwn_user" \
+        --entrypoint=/bin/sh "$spwn_image" -c "$(cat "$spwn_folder/session/reap.sh")" sh "$spwn_token"
 }
 
 # Any real call can queue for half a minute behind a hundred starting containers.

@@ -5,6 +5,7 @@
 # shellcheck disable=SC2154
 spwn_token=$1 spwn_cwd=$2 spwn_size=$3
 shift 3
+case ${1-} in '' | -*) exit 125 ;; esac # `exec` would run nothing, and might succeed
 # shellcheck disable=SC1091
 . "${0%/*}/env.sh"
 eval "${SPWN_ENV_VALUES-}"
@@ -20,6 +21,7 @@ spwn_claim=$SPWN_ENV_RUN/$spwn_token
 set -C
 { true >"$spwn_claim"; } 2>/dev/null || exit 125
 set +C
+[ ! -s "$spwn_claim.waiting" ] || true >"$spwn_claim.waiting" || exit 125
 
 # A new terminal has no size until its first resize.
 case $spwn_size in
@@ -43,7 +45,7 @@ if cd "${spwn_cwd:-$spwn_worktree}"; then
     trap : INT QUIT TERM
     spwn_count_memory_kills
     spwn_kills_before=$spwn_kills
-    (exec "$@" 2>&9 9>&-)
+    (exec 2>&9 9>&- && exec "$@")
     spwn_status=$?
     [ "$spwn_status" != 137 ] || spwn_count_memory_kills
     if [ "$spwn_kills" != "$spwn_kills_before" ]; then
@@ -54,5 +56,7 @@ else
         "$spwn_cwd" "Run the command from the worktree." >&9
     spwn_status=125
 fi
-echo "$spwn_status" >"$spwn_claim"
+# A full disk still has room for an empty file. Some shells print later what they could not write.
+exec >/dev/null
+echo "$spwn_status" >"$spwn_claim" || true >"$spwn_claim.exit$spwn_status"
 exit "$spwn_status"

@@ -21,8 +21,29 @@ spwn_env() (
     exec spwn-env "$@"
 )
 
+spwn_require_room() {
+    [ -d "$spwn_folder" ] || return 0
+    (echo >"$spwn_folder/.room$$") >/dev/null 2>&1
+    set -- $?
+    PATH=$spwn_path rm -f "$spwn_folder/.room$$"
+    [ "$1" = 0 ] || spwn_refuse \
+        "The disk is full, or cannot be written ($spwn_folder), so the command was not run." \
+        "Free some space (\`spwn-env gc\` may help) and try again."
+}
+
+# Hosts put `env NAME=VALUE…` first. With no program after that, `env` would print and exit 0.
+# So would bash's `exec`, given only what it takes for an option.
+spwn_names_a_program() {
+    case ${1-} in '' | -*) return 1 ;; env | */env) shift ;; *) return 0 ;; esac
+    for spwn_word; do
+        case $spwn_word in '') return 1 ;; -*) return 0 ;; *=*) ;; *) return 0 ;; esac
+    done
+    [ $# = 0 ]
+}
+
 # Mends the environment and starts over. Only for a command that is known not to have started.
 spwn_revive() {
+    spwn_require_room
     [ "$spwn_tries" -lt 3 ] && [ -z "${SPWN_ENV_STEP-}" ] || spwn_refuse \
         "Could not enter the environment, so the command was not run." \
         "Run \`spwn-env doctor\`, or make the environment again with \`spwn-env up --rebuild\`."
@@ -42,4 +63,5 @@ while :; do
     esac
     shift
 done
-[ $# -gt 0 ] || spwn_refuse "No command was given." "Usage: $0 --tty|--pipe [--cwd DIR] COMMAND…"
+spwn_names_a_program "$@" ||
+    spwn_refuse "No command was given." "Usage: $0 --tty|--pipe [--cwd DIR] COMMAND…"

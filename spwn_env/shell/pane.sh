@@ -8,25 +8,31 @@
 #
 # inside.sh makes the file run/TOKEN before the command starts, and fills it when it has ended.
 # Whoever makes that file first decides whether the command ever runs, so no exit code is trusted.
+# Files can be lost, as in a `down`, so a missing one proves nothing. The proof that a command has
+# not started is run/TOKEN.waiting, which we fill beforehand and inside.sh empties.
 
 spwn_cancel() {
     [ ! -e "$spwn_claim" ] && (set -C && : >"$spwn_claim") 2>/dev/null
 }
 
+spwn_is_waiting() {
+    [ -e "$spwn_waiting" ] && [ ! -e "$spwn_claim" ]
+}
+
 # Tells the watcher the process id of the program that it runs.
 spwn_client() {
     # shellcheck disable=SC2016
-    /bin/sh -c 'echo $$ >&4 && exec "$@" 4>&-' sh "$@"
+    /bin/sh -c 'echo $$ >&4 && exec 4>&- && exec "$@"' sh "$@"
 }
 
 # Gives up on a command that has not started: after 9 s of a silent engine, or 2 min of a busy one.
 spwn_tick() {
     spwn_rounds=0
     while sleep 2; do
-        if [ ! -e "$spwn_claim" ]; then
+        if spwn_is_waiting; then
             spwn_ping &
             sleep 7
-            if { kill $! || [ $((spwn_rounds += 1)) -gt 13 ]; } && [ ! -e "$spwn_claim" ]; then
+            if { kill $! || [ $((spwn_rounds += 1)) -gt 13 ]; } && spwn_is_waiting; then
                 : >"$spwn_pipe.hung"
                 kill -s KILL "$spwn_client_pid"
             fi
@@ -41,16 +47,20 @@ spwn_watch() {
         spwn_tick &
         read -r spwn_verdict
     fi
-    (sleep 20 && kill -s KILL -- -$$) &
+    (sleep 60 && kill -s KILL -- -$$) &
     case $spwn_verdict in
-        finished) rm -f "$spwn_claim" ;;
+        finished) rm -f "$spwn_claim" "$spwn_claim".exit* ;;
         cancelled) ;;
         *)
-            spwn_cancel || { spwn_reap && rm -f "$spwn_claim"; }
+            if spwn_cancel; then
+                [ -s "$spwn_waiting" ] || spwn_reap
+            else
+                spwn_reap && rm -f "$spwn_claim"
+            fi
             [ "$spwn_verdict" = lost ] || kill "$spwn_client_pid"
             ;;
     esac
-    rm -f "$spwn_pipe" "$spwn_pipe.hung"
+    rm -f "$spwn_pipe" "$spwn_pipe.hung" "$spwn_waiting"
     eval "$spwn_login_is_shared" || spwn_env agent login
     kill -- -$$
 }
@@ -62,6 +72,7 @@ else
     spwn_token=${spwn_token_prefix-}$$-$spwn_tries-${spwn_time}x
 fi
 spwn_claim=$spwn_folder/run/$spwn_token spwn_pipe=$spwn_folder/panes/$spwn_token spwn_verdict=''
+spwn_waiting=$spwn_claim.waiting
 if [ "$spwn_mode" = watch ]; then
     PATH=$spwn_path
     spwn_watch
@@ -86,17 +97,26 @@ if [ -O "${spwn_values%/*}" ] && [ -r "$spwn_values" ] && [ -z "${SPWN_ENV_STEP-
     . "$spwn_values"
 fi
 
+# The session may have put a link there. On a full disk the file stays empty: one try is all we get.
+set -C
+[ -e "$spwn_waiting" ] || { printf ' ' >"$spwn_waiting"; } 2>/dev/null
+set +C
+[ -e "$spwn_waiting" ] || spwn_revive "$@"
 PATH=$spwn_path mkfifo "$spwn_pipe" || spwn_revive "$@"
 # shellcheck disable=SC2094
 exec 4<>"$spwn_pipe" 5<"$spwn_pipe"
 # As an orphan in a session of its own, the watcher outlives a kill of the pane's group or tree.
-(eval "exec $spwn_detach"' /bin/sh "$0" --watch "$spwn_token"' <&5 4>&- 5<&- >/dev/null 2>&1 &)
+(
+    exec 4>&- >/dev/null 2>&1
+    { exec <&5 5<&- && eval "exec $spwn_detach"' /bin/sh "$0" --watch "$spwn_token"'; } &
+)
 exec 5<&-
 
 spwn_attempt "$@"
 spwn_status=$?
 
-if spwn_cancel; then
+! spwn_is_waiting || [ -s "$spwn_waiting" ] || spwn_require_room
+if spwn_cancel && [ -s "$spwn_waiting" ]; then
     [ -e "$spwn_pipe.hung" ] && spwn_verdict=hung
     echo cancelled >&4
     exec 4>&-
@@ -104,11 +124,18 @@ if spwn_cancel; then
         "$spwn_engine does not answer, so the command was not run." \
         "Restart it, then reopen this pane."
     spwn_revive "$@"
-elif [ -s "$spwn_claim" ]; then
+elif [ -s "$spwn_claim" ] || [ -e "$spwn_claim.exit$spwn_status" ]; then
     echo finished >&4
 else
-    echo lost >&4
+    ! spwn_is_waiting || spwn_require_room
     [ "$spwn_status" != 0 ] || spwn_status=125
-    spwn_lost
+    [ -e "$spwn_waiting" ] || spwn_verdict=removed
+    echo lost >&4
+    exec 4>&-
+    if [ "$spwn_verdict" = removed ]; then
+        echo "spwn-env: The session was removed while the command was open. It was not run again." >&2
+    else
+        spwn_lost
+    fi
 fi
 exit "$spwn_status"

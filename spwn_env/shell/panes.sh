@@ -28,12 +28,14 @@ finish() {
         echo unstarted
     elif { read -r code <"$root/run/$1"; } 2>/dev/null; then
         echo "$code"
+    elif set -- "$1" "$root/run/$1".exit* && [ -e "$2" ]; then
+        echo "${2##*.exit}"
     else
-        /bin/sh "$root/scripts/reap.sh" "$1" || :
+        [ ! -f "$root/scripts/reap.sh" ] || /bin/sh "$root/scripts/reap.sh" "$1"
         echo lost
     fi
 }
 
 forget() {
-    rm -f "$root/run/$1"
+    rm -f "$root/run/$1" "$root/run/$1".exit*
 }

@@ -2,6 +2,7 @@
 # Usage: reap.sh TOKEN
 # Ends the processes that have SPWN_ENV_PANE=TOKEN, and their descendants. A process group would
 # miss those in a session of their own, such as Claude's Bash tool. A prefix matches many tokens.
+# Fails if it cannot start the processes that it needs to look.
 # shellcheck disable=SC2009,SC2013,SC2086
 tag=SPWN_ENV_PANE=$1
 found=' '
@@ -32,8 +33,9 @@ family() {
 
 # Adds to $found, and leaves those that still live in $alive.
 scan() {
-    for pid in $(tagged "$1"); do found="$found$pid "; done
-    table=$(family) before=''
+    pids=$(tagged "$1") && table=$(family) || exit
+    for pid in $pids; do found="$found$pid "; done
+    before=''
     while [ "$before" != "$found" ]; do
         before=$found alive=''
         set -- $table
@@ -54,6 +56,13 @@ for signal in HUP TERM CONT; do kill -s $signal $alive; done
 for _ in 1 2 3 4 5 6 7 8; do
     sleep 0.2 || sleep 1
     scan "$1" || exit 0
+done
+# What keeps forking would outrun the kills, so it is stopped first.
+for _ in 1 2 3 4 5 6 7 8; do
+    stopped=$alive
+    kill -s STOP $alive
+    scan "$1" || exit 0
+    [ "$alive" != "$stopped" ] || break
 done
 for _ in 1 2 3; do
     kill -s KILL $alive

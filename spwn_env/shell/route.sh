@@ -106,7 +106,7 @@ command -p mkfifo "$spwn_pipe" || exit 125
 # shellcheck disable=SC2094
 exec 4<>"$spwn_pipe" 5<"$spwn_pipe"
 command -p rm "$spwn_pipe"
-/bin/sh -c '( (read -r _ <&5 || kill $$) >/dev/null 2>&1 &); exec "$@" 5<&-' sh "$@" 4>&-
+/bin/sh -c '( (read -r _ <&5 || kill $$) >/dev/null 2>&1 &); exec 5<&-; exec "$@"' sh "$@" 4>&-
 spwn_status=$?
 echo >&4
 spwn_report_folder

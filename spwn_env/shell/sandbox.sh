@@ -8,7 +8,8 @@ if [ "$side" = inside ]; then
     # shellcheck disable=SC3045 # bash has the first and dash the second; a lower limit stays
     { ulimit -u "$1" || ulimit -p "$1"; } 2>/dev/null
     shift
-    exec env --default-signal=INT,QUIT "$@" <&6 >&7 2>&8 6<&- 7>&- 8>&-
+    exec <&6 >&7 2>&8 6<&- 7>&- 8>&-
+    exec env --default-signal=INT,QUIT "$@"
 fi
 
 # A secret value may not be in an argument, so the other variables are taken away by name.

@@ -9,6 +9,8 @@ serve() {
   exec 3>&1
   printf '%s' "$mark"
   while read -r kind lines bytes; do
+    # Anything else is input that was left unread, when no process could be started to read it.
+    case $kind in define | run) ;; *) exit 1 ;; esac
     script=
     while [ "$lines" -gt 0 ]; do
       IFS= read -r line || exit

@@ -13,16 +13,16 @@ spwn_call_keeper() {
     for spwn_patience in 0 10 20; do
         [ -p "$spwn_pipe.replies" ] || return
         if [ "$spwn_patience" != 0 ]; then
-            spwn_env remote keep -- "$spwn_folder" </dev/null >&2 4>&- 5<&- || return
+            (spwn_hang_up && spwn_env remote keep -- "$spwn_folder") </dev/null >&2 || return
         elif { read -r spwn_keeper <"$spwn_folder/keeper/pid" && kill -0 "$spwn_keeper"; } 2>/dev/null; then
             spwn_patience=2
         else
             continue
         fi
         # Until the keeper has opened its end, `sleep` holds it, which puts a limit on the wait.
+        [ -p "$spwn_pipe.replies" ] || return
         # shellcheck disable=SC2094
-        [ -p "$spwn_pipe.replies" ] && command exec 6<>"$spwn_pipe.replies" 5<"$spwn_pipe.replies" ||
-            return
+        exec 6<>"$spwn_pipe.replies" 5<"$spwn_pipe.replies"
         PATH=$spwn_path sleep "$spwn_patience" >&6 2>&6 4>&- 5<&- &
         exec 6>&-
         { echo "$spwn_token" 1<>"$spwn_folder/keeper/bell"; } 2>/dev/null
@@ -94,4 +94,4 @@ spwn_ask leave || { spwn_call_keeper && spwn_ask leave; } || {
     exit 255
 }
 [ "$spwn_verdict" != revive ] || { spwn_hang_up && spwn_revive "$@"; }
-exit "$spwn_detail"
+exit "${spwn_detail:-255}"

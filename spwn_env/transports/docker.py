@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from spwn_env import process
 from spwn_env.transports import Transport
 
 
@@ -13,6 +14,7 @@ class DockerTransport(Transport):
     ) -> None:
         """`docker` is the command, with its engine. `wrapper` goes before each command inside."""
         self.name = f"the container {container}"
+        self._docker, self._container, self._user = docker, container, user
         self._exec = ["/usr/bin/env", "DOCKER_CLI_HINTS=false", *docker, "exec", "-i"]
         self._target = [f"--user={user}", container, *wrapper]
 
@@ -20,6 +22,17 @@ class DockerTransport(Transport):
         # Docker holds back its detach keys, and the default is Ctrl-P, Claude's history key.
         terminal = ["-t", "--detach-keys=ctrl-^,ctrl-^,ctrl-^"] if tty else []
         return [*self._exec, *terminal, *self._target, *command]
+
+    def run_beside(self, script: str, *args: str) -> None:
+        """Run a script in a second container, which sees this one's processes and has its own
+        limit on their number. Does nothing unless this one is running."""
+        env, template = self.environment(), "--format={{if .State.Running}}{{.Image}}{{end}}"
+        inspect = [*self._docker, "container", "inspect", template, self._container]
+        if image := process.run(inspect, timeout=30, env=env).stdout.decode().strip():
+            flags = [f"--pid=container:{self._container}", f"--user={self._user}"]
+            flags += ["--network=none", "--pids-limit=64", "--security-opt=no-new-privileges"]
+            command = ["--entrypoint=/bin/sh", image, "-c", script, "sh", *args]
+            process.run([*self._docker, "run", "--rm", *flags, *command], timeout=60, env=env)
 
 
 class VolumeTransport(Transport):

@@ -16,13 +16,14 @@ import traceback
 from contextlib import suppress
 from typing import NoReturn
 
-from spwn_env import files, host_values
+from spwn_env import files, host_values, launcher
 from spwn_env.errors import FAILURES, Unreachable, explain
 from spwn_env.providers.synced import SyncedProvider, control, notices
 from spwn_env.providers.synced.background import Background
-from spwn_env.providers.synced.line import Line
+from spwn_env.providers.synced.line import FilesLeftBehind, Line
 from spwn_env.providers.synced.link import Gone
 from spwn_env.providers.synced.pane import Pane
+from spwn_env.transports.docker import DockerTransport
 
 LINK_LOST = 255  # as ssh has it; 125 would say that the command did not run
 _LINGER_SECONDS = 600
@@ -48,7 +49,11 @@ def start(provider: SyncedProvider) -> bool:
     os.mkfifo(folder / "bell", 0o600)
     bell = os.open(folder / "bell", os.O_RDWR)
     if child := os.fork():
-        files.write_atomically(folder / "pid", f"{child}\n")
+        try:
+            files.write_atomically(folder / "pid", f"{child}\n")
+        except OSError:
+            os.kill(child, signal.SIGKILL)  # or nothing could ever stop it
+            raise
         return True
     os.setsid()
     os.chdir("/")
@@ -124,10 +129,13 @@ class Keeper:
     def _enter(self, pane: Pane, terminal: str, cwd: str, size: str, *command: str) -> str:
         pane.terminal = terminal
         provider = self._provider
+        if not command:  # an earlier launcher under bash 3.2; a revival writes a new one
+            pane.say("This session's launcher lost the command. Run it again.")
+            return "revive"
         try:
             if provider.inspects_quickly and provider.inspect_machine().status != "running":
                 raise Gone
-            self._line.sync(for_command=True)
+            self._sync_before_command()
             self._line.use(lambda link: link.stage(pane.token, cwd, size, command))
         except Gone:
             return "revive"
@@ -136,18 +144,33 @@ class Keeper:
             return "refuse"
         return "go"
 
+    def _sync_before_command(self) -> None:
+        """Mending a failed sync may take a shell there, but no shell there mends our own disk."""
+        try:
+            self._line.sync(for_command=True)
+        except FilesLeftBehind:
+            probe = self._session.folder / ".room"
+            files.write_atomically(probe, "\n")
+            probe.unlink(missing_ok=True)
+
     def _leave(self, pane: Pane) -> tuple[str, bool]:
         """The launcher's verdict, and whether the command is known to have ended."""
-        outcome = None
+        outcome, has_files = None, False
         try:
             outcome = self._line.use(lambda link: link.finish(pane.token))
             if outcome == "unstarted":
                 return "revive", True
             self._line.sync(only_for_news=True, for_command=True)
+            has_files = True
         except Gone:
             outcome = outcome or "lost"
+        except FilesLeftBehind:
+            pass  # a notice says why
         except FAILURES as error:
             pane.say(f"{explain(error).cause}\nIts work stays there, and comes with the next sync.")
+        if outcome == "0" and not has_files:
+            pane.say("The command succeeded, but its files have not reached this machine.")
+            return f"exit {LINK_LOST}", True
         if outcome and outcome.isdigit():
             return f"exit {outcome}", True
         pane.say(f"The link to {self._provider.transport.name} ended before the command did.")
@@ -164,5 +187,16 @@ class Keeper:
             reraise=True,
         )
         with suppress(Gone, *FAILURES):
-            retrying(self._line.use, lambda link: link.finish(pane.token))
+            retrying(self._finish, pane.token)
             self._line.sync(only_for_news=True)
+
+    def _finish(self, token: str) -> None:
+        try:
+            self._line.use(lambda link: link.finish(token))
+        except FAILURES:
+            transport = self._provider.transport
+            if not isinstance(transport, DockerTransport):
+                raise
+            with suppress(*FAILURES):  # at limits.pids, nothing starts in the container itself
+                transport.run_beside(launcher.shell_source("reap.sh"), token)
+            self._line.use(lambda link: link.finish(token))

@@ -14,6 +14,10 @@ from spwn_env.transports.shell import Shell
 T = TypeVar("T")
 
 
+class FilesLeftBehind(Exception):
+    """A command's sync failed before the session's files had reached the host."""
+
+
 class Line:
     def __init__(self, provider: SyncedProvider) -> None:
         self._provider, self._session = provider, provider.session
@@ -55,7 +59,10 @@ class Line:
                 action(self._link)
 
     def sync(self, *, only_for_news: bool = False, for_command: bool = False) -> bool:
-        """Returns whether anything had changed. Callers that come together share one sync."""
+        """Returns whether anything had changed. Callers that come together share one sync.
+
+        A failure becomes a notice. Only `for_command` can it also raise FilesLeftBehind.
+        """
         asked = time.monotonic()
         with self._turn:
             if self._began[only_for_news] > asked:
@@ -71,6 +78,8 @@ class Line:
                 if for_command or complaint != self._complaint:
                     notices.post(self._session, complaint)
                 self._complaint = complaint
+                if for_command and not (self._link and self._link.has_files):
+                    raise FilesLeftBehind from error
                 return False
             self._complaint = ""
             self._began |= {True: began, only_for_news: began}

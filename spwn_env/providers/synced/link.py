@@ -45,6 +45,7 @@ class Link:
             report=partial(notices.post, session),
         )
         self.round_trip = 0.0  # seconds, as last measured
+        self.has_files = False  # whether the last sync, even if it failed, brought the files home
 
     def __enter__(self) -> "Link":
         return self
@@ -58,6 +59,7 @@ class Link:
 
     def sync(self, *, only_for_news: bool = False, last: bool = False) -> bool:
         """Files first, then transcripts. Returns whether there was anything to carry."""
+        self.has_files = False
         with files.locked(self._session.folder / "link"):
             started = time.monotonic()
             beat, listing = self.shell.start("beat"), self._agent_files.start_listing()
@@ -68,9 +70,11 @@ class Link:
             try:
                 changed = self.files.run(send=not last, only_for_news=only_for_news)
             except SpwnEnvError:
-                if self.files.has_files:  # or spwn would never learn that the turn has ended
+                self.has_files = self.files.has_files
+                if self.has_files:  # or spwn would never learn that the turn has ended
                     self._agent_files.publish(captured)
                 raise
+            self.has_files = True
             self._agent_files.publish(captured)
             if not last:
                 self._agent_files.send_logins()
