@@ -3,8 +3,6 @@
 import argparse
 import os
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NoReturn
 
 from spwn_env import launcher, lifecycle, output
@@ -39,12 +37,7 @@ def open_session(id: str | None) -> tuple[Session, int]:
     if not (session.load() and session.record.spec and session.launcher.exists()):
         common.announce_if_new(session, id)
         request = session.record.request if session.load() else common.request_here()
-        with _entering():
-            try:
-                lifecycle.up(session, request, ask=common.asker())
-            except SetupFailed as error:  # the launcher decides whether the command may run
-                output.say(str(error))
-                return session, 1
+        return session, _make(session, request)
     return session, 0
 
 
@@ -66,27 +59,29 @@ def _verify(command: list[str]) -> int:
     for ending in (signal.SIGHUP, signal.SIGTERM):
         signal.signal(ending, signal.default_int_handler)
     try:
-        with _entering():
-            lifecycle.up(trial, request, ask=common.asker())
-        code = subprocess.call(_argv(trial, command, tty=False))
+        tries = _make(trial, request)
+        code = subprocess.call(_argv(trial, command, tty=False, tries=tries))
     finally:
         lifecycle.down(trial)
     return code if code >= 0 else 128 - code
 
 
-@contextmanager
-def _entering() -> Iterator[None]:
-    """Our failure gets an exit code that cannot be taken for the command's."""
+def _make(session: Session, request: Request) -> int:
+    """Returns the launcher's `--tries`: after a failed setup, it must not try that again."""
     try:
-        yield
+        lifecycle.up(session, request, ask=common.asker())
+    except SetupFailed as error:  # the launcher decides whether the command may run
+        output.say(str(error))
+        return 1
     except UsageError:
         raise
     except SpwnEnvError as error:
         output.say(str(error))
         raise SystemExit(COULD_NOT_ENTER) from None
+    return 0
 
 
-def _argv(session: Session, command: list[str], *, tty: bool, tries: int = 0) -> list[str]:
+def _argv(session: Session, command: list[str], *, tty: bool, tries: int) -> list[str]:
     here, worktree = os.getcwd(), session.repo.worktree
     folder = here if os.path.commonpath([here, worktree]) == worktree else ""
     terminal = [f"{n}={os.environ[n]}" for n in ("TERM", "COLORTERM") if tty and n in os.environ]

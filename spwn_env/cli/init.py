@@ -2,11 +2,12 @@
 
 import argparse
 import os
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
 from spwn_env import output
-from spwn_env.errors import UsageError
+from spwn_env.errors import SpwnEnvError, UsageError
 from spwn_env.hosts import spwn
 from spwn_env.repo import find_repo, worktree_root
 
@@ -30,6 +31,17 @@ def run(args: argparse.Namespace) -> int:
     if root and not args.remove:
         from spwn_env.lockfiles import proposal
 
-        lines += proposal(root)
+        lines += [*proposal(root), *_approval_notice(root)]
     print(output.harmless("\n".join(lines)))
     return 0
+
+
+def _approval_notice(root: Path) -> list[str]:
+    """A session would wait for the answer, and spwn does not always show the question."""
+    from spwn_env import approval, config
+
+    with suppress(SpwnEnvError):  # a bad config is for `up` and `doctor` to report
+        repo = find_repo(root)
+        if approval.pending(repo, config.load(repo, preview=True).spec):
+            return ["The config needs approval: run `spwn-env approve` before the first session."]
+    return []

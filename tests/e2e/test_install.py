@@ -118,3 +118,13 @@ def test_shell_opens_in_the_current_folder(user, image):
         shell.type('echo "${SPWN_ENV_SESSION:+inside} $PWD"; exit 3\r')
         shell.expect(f"inside {repo}/sub")
         assert shell.wait() == 3
+
+
+@pytest.mark.parametrize("workspace", ["bind", "sync"])
+def test_shell_opens_after_one_failed_setup_and_exec_refuses(user, image, workspace):
+    setup = {"run": "echo tried >>/tmp/tries; echo broken lock$((1 + 1)); exit 1"}
+    repo = user.repo({"image": image, "workspace": workspace, "setup": setup}, hooks=False)
+    opened = user.spwn_env("shell", cwd=repo, input="echo $(wc -l </tmp/tries) try; exit\n")
+    assert "1 try" in opened.stdout and "broken lock2" in opened.stderr
+    refused = user.spwn_env("exec", "--id", "new", "--", "echo", "ran", cwd=repo, check=False)
+    assert (refused.returncode, refused.stdout) == (125, "")

@@ -57,6 +57,13 @@ def test_init_and_doctor_say_when_no_hook_fires(user, spwn, state):
     assert status == ("warning" if state == "no repo" else "error")
 
 
+def test_init_says_when_the_config_needs_approval(user):
+    repo = user.repo({"provider": "local"})
+    assert "spwn-env approve" in user.spwn_env("init", cwd=repo).stdout
+    user.spwn_env("approve", "--yes", cwd=repo)
+    assert "spwn-env approve" not in user.spwn_env("init", cwd=repo).stdout
+
+
 def test_a_fork_a_rewind_and_a_merge_from_the_base(user, spwn, config):
     session = spwn.create(user.repo(config))
     session.sh("echo first >file")
