@@ -1,14 +1,51 @@
-"""Seeded operations and kills on real sessions, for the fault tests and for `make soak`."""
+"""Seeded operations and faults on real sessions, for the fault tests and for `make soak`.
+
+Each command leaves three marks with its number: a file in the worktree, a transcript, and a line in
+the container's own home folder. A mark that is doubled, or missing when it is owed, is a failure.
+"""
 
 import contextlib
-import json
 import os
+import shutil
 import signal
 import subprocess
+import uuid
 from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from spwn_env import host_values, state
+from spwn_env import files, host_values, state
+from spwn_env.agents.claude import slug
 from tests.support import lab
+
+# How often each move is chosen. Those that hit every session at once are rare.
+WEIGHTS = {
+    "command": 30,
+    "up": 10,
+    "down": 5,
+    "harm": 9,
+    "kill": 14,
+    "damage": 4,
+    "stop_pane": 6,
+    "fill_disk": 6,
+    "lose_record": 3,
+    "lose_session_folder": 2,
+    "lose_state_folder": 0.3,
+    "lose_transcript_folder": 5,
+    "lose_nested_worktree": 3,
+    "lose_cache": 0.7,
+}
+_MARK = """fail() { echo "$1" >&2; exit 9; }
+test -e ~/set-up && test -s deps/made || fail "what setup made is gone"
+test "$TOKEN" || fail "the token is gone"
+test -z "$2" || grep -qx "$2" ~/own || fail "the container's own state is gone"
+turns=${CLAUDE_CONFIG_DIR:-~/.claude}/projects/$3
+mkdir -p ran "$turns" && echo "$1" >>"ran/$1" && echo "$1" >>"$turns/$4" && echo "$1" >>~/own ||
+    fail "cannot write"
+echo marked; sleep "$5"
+"""
+_QUIET = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
+_PATIENCE = 300
 
 
 def assert_nothing_left(user):
@@ -24,81 +61,293 @@ def assert_nothing_left(user):
     assert processes() == []
 
 
-class Chaos:
-    def __init__(self, user, image, random, sessions):
-        self.user, self.random = user, random
-        config = {"image": image, "pass_env": ["TOKEN"], "setup": {"run": "touch ~/set-up"}}
-        self.repo = user.repo(config, name="chaos", approve=True)
-        user.env["TOKEN"] = "t0ken-0f-chaos"
-        self.ids = [f"chaos-{index}" for index in range(sessions)]
-        for id in self.ids:
-            user.git(self.repo, "worktree", "add", "--quiet", user.root / id)
-        self.commands = Counter()  # by number: how often each must have run, at least
-        self.played = Counter()
+@dataclass
+class Subject:
+    """A session, and what it owes us."""
 
-    def play(self, count):
-        moves = [self.up, self.command, self.command, self.harm, self.damage, self.kill, self.kill]
+    id: str
+    workspace: str
+    worktree: Path
+    session: state.Session
+    has_prefix: bool = False  # else only `spwn-env exec` is sure to work
+    own_mark: str = ""  # a line of ~/own, unless the container may have been replaced since
+    owed: list = field(default_factory=list)  # the commands that are known to have run
+    history: list = field(default_factory=list)
+
+    def may_be_gone(self):
+        self.has_prefix, self.own_mark = False, ""
+
+
+class Chaos:
+    """The first session of each workspace is in its repo's main checkout, the rest in worktrees.
+
+    `small_disk` is a folder on the disk of the user's state folder, if that one may be filled.
+    """
+
+    def __init__(self, user, image, random, sessions, workspaces=("bind", "sync"), small_disk=None):
+        self.user, self.random, self.small_disk = user, random, small_disk
+        user.env["TOKEN"] = "t0ken-0f-chaos"
+        self.mains, self.subjects = {}, []
+        for index in range(sessions):
+            id, workspace = f"chaos-{index:04}", workspaces[index % len(workspaces)]
+            if main := self.mains.get(workspace):
+                user.git(main.worktree, "worktree", "add", "--quiet", worktree := user.root / id)
+            else:
+                worktree = self._repo(id, image, workspace)
+            session = state.Session(user.state / "sessions" / id)
+            self.subjects.append(Subject(id, workspace, worktree, session))
+            self.mains.setdefault(workspace, self.subjects[-1])
+        self.weights = dict(WEIGHTS)
+        if not small_disk:
+            del self.weights["fill_disk"]
+        if not user.cache.is_relative_to(user.root):  # other tests share it
+            del self.weights["lose_cache"]
+        self.archive = user.root / "old-transcripts"
+        self.archive.mkdir()
+        self.played, self.failures, self._commands = Counter(), [], 0
+
+    def play(self, count, report=lambda failure: None):
+        """A failure does not end the play, so that one run shows them all."""
         for _ in range(count):
-            move = self.random.choice([*moves, self.down])
-            self.played[move.__name__] += 1
-            move(self.random.choice(self.ids))
+            (move,) = self.random.choices(list(self.weights), list(self.weights.values()))
+            subject = self.random.choice(self.subjects)
+            if move == "lose_nested_worktree":
+                subject = self.mains[subject.workspace]
+            self.played[move] += 1
+            if failure := self.attempt(move, subject):
+                report(failure)
+
+    def attempt(self, move, subject):
+        subject.history.append(move)
+        try:
+            getattr(self, move)(subject)
+        except (AssertionError, subprocess.TimeoutExpired) as error:
+            where = f"operation {self.played.total()}, {subject.id} ({subject.workspace})"
+            self.failures.append(f"{where}, {' > '.join(subject.history[-6:])}:\n{error}")
+            subject.may_be_gone()
+            return self.failures[-1]
 
     def finish(self):
-        for id in self.ids:
-            self.up(id)
-            self.command(id)
-        ran = Counter(
-            line for id in self.ids for line in (self.user.root / id / "ran").read_text().split()
-        )
-        assert max(ran.values()) == 1, "a command ran twice"
-        assert ran >= +self.commands, "a command succeeded, and did not run"
-        assert len(self.user.objects()) == len(self.ids)
-        for id in self.ids:
-            self.down(id)
+        for subject in self.subjects:
+            for move in ("up", "command", "down", "audit"):
+                self.attempt(move, subject)
+        self.user.spwn_env("gc")
+        assert not self.failures, "\n\n".join(self.failures)
         assert_nothing_left(self.user)
-        names = [self._session(id).name for id in self.ids]
-        assert [name for name in names if (host_values.STORE / name).exists()] == []
+        assert not any((host_values.STORE / each.session.name).exists() for each in self.subjects)
 
-    def up(self, id):
-        self.user.spwn_env("up", "--id", id, cwd=self.user.root / id, timeout=600)
+    def audit(self, subject):
+        for path in subject.worktree.glob("ran/*"):
+            assert len(path.read_text().split()) <= 1, f"command {path.name} ran twice"
+        lost = [number for number in subject.owed if not self._has_marks(subject, number)]
+        assert not lost, f"a file or a transcript of commands {lost} is lost"
 
-    def down(self, id):
-        self.user.spwn_env("down", id, timeout=600)
+    def up(self, subject):
+        self._spwn_env(subject, "up", "--id", subject.id)
+        subject.has_prefix = True
 
-    def command(self, id):
-        number, argv = self._command(id)
-        self.user.run(*argv, cwd=self.user.root / id, timeout=600)
-        self.commands[number] = 1
+    def down(self, subject):
+        subject.may_be_gone()
+        self._spwn_env(subject, "down", subject.id)
 
-    def harm(self, id):
+    def command(self, subject):
+        number, argv = self._next_command(subject)
+        result = self.user.run(*argv, cwd=subject.worktree, check=False, timeout=_PATIENCE)
+        assert result.returncode == 0, f"a command exited {result.returncode}\n{result.output}"
+        self._succeeded(subject, number)
+
+    def harm(self, subject):
         verb = self.random.choice([["pause"], ["kill"], ["rm", "--force"]])
-        for container in self.user.objects("container", id):
-            lab.docker(*verb, container, check=False)
+        subject.history[-1] += f" ({verb[0]})"
+        lab.docker(*verb, subject.session.name, check=False)
+        if verb[0] == "rm":
+            subject.own_mark = ""
 
-    def damage(self, id):
-        record = self._session(id).record_path
-        if record.exists():
-            os.truncate(record, self.random.randrange(len(json.dumps(id)) + 40))
-
-    def kill(self, id):
+    def kill(self, subject):
         """SIGKILL some way into a command: to it alone, or to its children too."""
-        up = ["spwn-env", "up", "--id", id]
-        choices = [up, [*up, "--rebuild"], ["spwn-env", "down", id], self._command(id)[1]]
-        argv, delay = self.random.choice(choices), self.random.uniform(0.04, 0.7)
+        up = ["spwn-env", "up", "--id", subject.id]
+        choices = {"up": up, "rebuild": [*up, "--rebuild"], "down": [up[0], "down", subject.id]}
+        choices["command"] = self._next_command(subject)[1]
+        name, delay = self.random.choice(list(choices)), self.random.uniform(0.04, 0.7)
         send = self.random.choice([os.kill, os.killpg])
-        quiet = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
-        options = {"cwd": self.user.root / id, "env": self.user.env, "start_new_session": True}
-        with subprocess.Popen(argv, **options, **quiet) as victim:
+        subject.history[-1] += f" ({name}, {send.__name__} at {delay:.2f} s)"
+        if name in ("rebuild", "down"):
+            subject.may_be_gone()
+        with self._started(subject, choices[name]) as victim:
             try:
                 victim.wait(delay)
             except subprocess.TimeoutExpired:
                 send(victim.pid, signal.SIGKILL)
 
-    def _command(self, id):
-        number = str(len(self.commands))
-        self.commands[number] = 0
-        script = f'test -e ~/set-up && test "$TOKEN" && echo {number} >>ran'
-        return number, ["spwn-env", "exec", "--id", id, "--", "sh", "-c", script]
+    def stop_pane(self, subject):
+        """SIGSTOP a pane, as its command starts or once it runs; `down`, `up`; continue it."""
+        is_early, delay = self.random.random() < 0.3, self.random.uniform(0, 0.05)
+        # A whole group that is stopped early may hold the session's lock, and rightly block `down`.
+        send = self.random.choice([os.kill, os.kill if is_early else os.killpg])
+        subject.history[-1] += f" ({'early' if is_early else 'running'}, {send.__name__})"
+        self.command(subject)
+        subject.own_mark = ""
+        number, argv = self._next_command(subject, seconds=0.2)
+        with self._started(subject, argv, stdout=subprocess.PIPE) as pane:
+            if is_early:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    pane.wait(delay)
+            else:
+                assert pane.stdout.readline() == b"marked\n", "the pane did not start"
+                subject.owed.append(number)
+            send(pane.pid, signal.SIGSTOP)
+            try:
+                self.down(subject)
+                self.up(subject)
+            finally:
+                os.killpg(pane.pid, signal.SIGCONT)
+            if pane.wait(_PATIENCE) == 0 or not is_early:
+                self._succeeded(subject, number)
+        subject.own_mark = ""
+        self.audit(subject)
 
-    def _session(self, id):
-        return state.Session(self.user.state / "sessions" / id)
+    def fill_disk(self, subject):
+        """Whatever fails for want of space, its exit code is true, and it works afterwards."""
+        what = self.random.choice(["running", "command", "revival", "up", "down"])
+        subject.history[-1] += f" ({what})"
+        self.command(subject)
+        if what in ("up", "down"):
+            if what == "down":
+                subject.may_be_gone()
+            with self._full_disk():
+                words = ["up", "--id"] if what == "up" else ["down"]
+                self._spwn_env(subject, *words, subject.id, check=False)
+        else:
+            if what == "revival":
+                lab.docker("kill", subject.session.name)
+            number, argv = self._next_command(subject, seconds=0.2 * (what == "running"))
+            with contextlib.ExitStack() as stack:
+                if what != "running":
+                    stack.enter_context(self._full_disk())
+                pane = stack.enter_context(self._started(subject, argv, stdout=subprocess.PIPE))
+                if ran := pane.stdout.readline() == b"marked\n":
+                    subject.owed.append(number)
+                if what == "running":
+                    stack.enter_context(self._full_disk())
+                if (code := pane.wait(_PATIENCE)) == 0:
+                    self._succeeded(subject, number)
+                # A synced command may fail for files that it could not bring home.
+                assert not (ran and code and subject.workspace == "bind"), (
+                    f"it ran, yet gave {code}"
+                )
+        self.command(subject)
+
+    def damage(self, subject):
+        length = self.random.randrange(50)
+        with contextlib.suppress(FileNotFoundError):
+            os.truncate(subject.session.record_path, length)
+
+    def lose_record(self, subject):
+        for path in subject.session.folder.glob("record.*"):
+            path.unlink()
+        subject.has_prefix = False
+
+    def lose_session_folder(self, subject):
+        self._remove(subject.session.folder)
+        subject.may_be_gone()
+
+    def lose_state_folder(self, _):
+        self._remove(self.user.state)
+        for subject in self.subjects:
+            subject.history.append("(state folder lost)")
+            subject.may_be_gone()
+        for main in self.mains.values():
+            self._spwn_env(main, "approve", "--yes")
+
+    def lose_transcript_folder(self, subject):
+        self.command(subject)
+        for path in self._transcripts(subject).glob("*.jsonl"):
+            path.replace(self.archive / path.name)
+        shutil.rmtree(self._transcripts(subject))
+        self.command(subject)
+
+    def lose_nested_worktree(self, subject):
+        """It is added again at once, so that the next container to be made has it too."""
+        self.command(subject)
+        self.user.git(subject.worktree, "worktree", "remove", "--force", "nested/one")
+        try:
+            self.command(subject)
+        finally:
+            self._add_nested_worktree(subject.worktree)
+
+    def lose_cache(self, subject):
+        self.command(subject)
+        self._remove(self.user.cache)
+        for each in self.subjects:
+            each.history.append("(cache lost)")
+        self.command(subject)
+
+    def _repo(self, name, image, workspace):
+        setup = {"run": "touch ~/set-up; mkdir -p deps; echo yes >deps/made"}
+        if workspace == "bind":
+            setup |= {"inputs": ["README.md"], "outputs": ["deps"]}
+        config = {"image": image, "workspace": workspace, "pass_env": ["TOKEN"], "setup": setup}
+        repo = self.user.repo(config, {".gitignore": "deps\nnested\n"}, name=name, approve=True)
+        self._add_nested_worktree(repo)
+        return repo
+
+    def _add_nested_worktree(self, repo):
+        self.user.git(repo, "worktree", "add", "--quiet", "--detach", "nested/one")
+
+    def _spwn_env(self, subject, *args, **options):
+        self.user.spwn_env(*args, cwd=subject.worktree, timeout=_PATIENCE, **options)
+
+    def _next_command(self, subject, seconds=0):
+        """Through the stored prefix where that must work, which starts no Python."""
+        self._commands += 1
+        number, enter = str(self._commands), ["spwn-env", "exec", "--id", subject.id, "--"]
+        if subject.has_prefix:
+            enter = [subject.session.launcher, "--pipe"]
+        marks = [number, subject.own_mark, self._transcripts(subject).name, _transcript(number)]
+        return number, [*enter, "sh", "-c", _MARK, "sh", *marks, str(seconds)]
+
+    def _succeeded(self, subject, number):
+        assert self._has_marks(subject, number), f"command {number} left no file, or no transcript"
+        subject.owed.append(number)
+        subject.has_prefix, subject.own_mark = True, number
+
+    def _has_marks(self, subject, number):
+        def holds_it(path):
+            return path.exists() and number in path.read_text().split()
+
+        folders = self._transcripts(subject), self.archive
+        return holds_it(subject.worktree / "ran" / number) and any(
+            holds_it(folder / _transcript(number)) for folder in folders
+        )
+
+    def _transcripts(self, subject):
+        return self.user.home / ".claude/projects" / slug(str(subject.worktree))
+
+    @contextlib.contextmanager
+    def _started(self, subject, argv, **streams):
+        options = {"cwd": subject.worktree, "env": self.user.env, "start_new_session": True}
+        with subprocess.Popen(argv, **options, **(_QUIET | streams)) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+
+    @contextlib.contextmanager
+    def _full_disk(self):
+        filler = self.small_disk / "filler"
+        try:
+            with filler.open("wb", 0) as file, contextlib.suppress(OSError):
+                while file.write(bytes(1 << 20)):
+                    pass
+            yield
+        finally:
+            filler.unlink()
+
+    def _remove(self, folder):
+        """As much as a user's `rm -rf` can: a live session may add files, and some are root's."""
+        with contextlib.suppress(OSError):
+            files.remove_tree(folder)
+
+
+def _transcript(number):
+    return f"{uuid.UUID(int=int(number))}.jsonl"
