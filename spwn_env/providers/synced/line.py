@@ -48,6 +48,7 @@ class Line:
                     raise Gone
                 self._link = Link(self._session, Shell(self._provider.transport))
                 self.connections += 1
+                self._provider.share_values(self._link.shell)  # a reboot here forgets them
                 return action(self._link)
             except Unreachable as error:
                 self._failure = time.monotonic(), error
