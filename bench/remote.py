@@ -115,8 +115,8 @@ def edit_delay(session, pane):
 
 
 def idle_load(session, servers):
-    """Milliseconds of CPU each second, of the keeper and what it starts, and of all of devbox."""
-    keeper = (folder_of(session) / "keeper/pid").read_text().strip()
+    """Milliseconds of CPU each second, of the supervisor and its children, and of devbox."""
+    supervisor = (folder_of(session) / "keeper/pid").read_text().strip()
 
     def ticks(stats, group=None):
         rows = (line.rpartition(") ")[2].split() for line in stats)
@@ -125,7 +125,7 @@ def idle_load(session, servers):
     def used():
         there = servers.sh("cat /proc/[0-9]*/stat 2>/dev/null || :").splitlines()
         here = eventually(lambda: read_all(Path("/proc").glob("[0-9]*/stat")))
-        return ticks(here, keeper), ticks(there)
+        return ticks(here, supervisor), ticks(there)
 
     before = used()
     time.sleep(IDLE_SECONDS)

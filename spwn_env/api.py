@@ -3,10 +3,11 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from spwn_env import launcher, lifecycle
+from spwn_env import lifecycle
+from spwn_env.entry import launcher
 from spwn_env.errors import UsageError
-from spwn_env.repo import find_repo
-from spwn_env.state import Request, Session, worktree_id
+from spwn_env.model.repo import find_repo
+from spwn_env.model.session import Request, Session, worktree_id
 
 
 class Environment:

@@ -14,12 +14,15 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 
 from msgspec import json, structs
 
-from spwn_env import config, files, host_values, launcher, output, steps
+from spwn_env import config
+from spwn_env.entry import launcher
 from spwn_env.errors import Lost, SetupFailed, SpwnEnvError, Unreachable, UsageError
+from spwn_env.features import secrets, steps
+from spwn_env.model.repo import Repo, find_repo
+from spwn_env.model.session import Record, Request, Session
+from spwn_env.model.spec import Spec
 from spwn_env.providers import Keep, Provider, kind_of, provider_for
-from spwn_env.repo import Repo, find_repo
-from spwn_env.spec import Spec
-from spwn_env.state import Record, Request, Session
+from spwn_env.util import files, output
 
 Ask = Callable[[str], bool]
 _RECORD_MARK = b"\n# record: "
@@ -44,7 +47,7 @@ def up(
     such as a service's, is only a warning."""
     with _locked(session):
         if rebuild:  # the way to take a token back
-            host_values.forget(session)
+            secrets.forget(session)
         _open(session, request)
         session.record.place.pop("failures", None)  # each is tried again
         _up(session, request, rebuild, ask)
@@ -76,7 +79,7 @@ def down(session: Session) -> bool:
         known = session.load() or _recover(session, strict=_enters_docker(session))
         if known and session.record.spec:
             provider_for(session).destroy("nothing")
-        host_values.forget(session)
+        secrets.forget(session)
         session.launcher.unlink(missing_ok=True)
         files.remove_tree(session.folder)
     return known
@@ -105,7 +108,7 @@ def _open(session: Session, request: Request) -> None:
         _hold_panes(session)
     elif not session.launcher.exists():
         _hold_panes(session)
-    host_values.remember(session, session.record.spec)
+    secrets.remember(session, session.record.spec)
 
 
 def _up(session: Session, request: Request, rebuild: bool, ask: Ask | None) -> None:
@@ -133,16 +136,18 @@ def _up(session: Session, request: Request, rebuild: bool, ask: Ask | None) -> N
     provider.pin()
     for warning in loaded.warnings if starts_anew or planned.record.spec is None else ():
         output.warn(warning)
-    spec, made_from, metadata = provider.plan(loaded.spec)
+    spec, fingerprints, metadata = provider.plan(loaded.spec)
     if metadata:
         spec = config.with_image_metadata(spec, repo, metadata)
     if spec != loaded.spec:
         _approve(repo, spec, ask)
 
-    why = change or ("--rebuild was given" if rebuild else _what_changed(record, spec, made_from))
+    why = change or (
+        "--rebuild was given" if rebuild else _what_changed(record, spec, fingerprints)
+    )
     if why and record.spec and (change or record.stage != "planned"):
         trial = Session(session.folder, session.id)
-        trial.record = structs.replace(planned.record, spec=spec, made_from=dict(made_from))
+        trial.record = structs.replace(planned.record, spec=spec, fingerprints=dict(fingerprints))
         provider_for(trial).check()
         keep = _what_to_keep(session, spec, rebuild) if change else "all"
         output.say(f"making a new environment: {why}")
@@ -151,9 +156,9 @@ def _up(session: Session, request: Request, rebuild: bool, ask: Ask | None) -> N
         session.record = record = planned.record
         provider = provider_for(session, spec)
     record.request, record.repo = request, repo
-    if (record.spec, record.made_from) != (spec, made_from):
+    if (record.spec, record.fingerprints) != (spec, fingerprints):
         record.was_ready &= record.stage == "created"
-        record.spec, record.made_from = spec, dict(made_from)
+        record.spec, record.fingerprints = spec, dict(fingerprints)
         session.save()
     _converge(session, provider, initialized=starts_anew)
 
@@ -199,7 +204,7 @@ def _approved_config(
     loaded = config.load(
         repo, provider=request.provider, image=request.image, uninitialized=uninitialized
     )
-    host_values.remember(session, loaded.spec)
+    secrets.remember(session, loaded.spec)
     _approve(repo, loaded.spec, ask)
     return loaded
 
@@ -230,7 +235,7 @@ def _converge(session: Session, provider: Provider, *, initialized: bool) -> Non
         steps.note_failure(session, "setup", failure)
         session.save()
         files.write_atomically(session.folder / "enter-step", provider.launcher())
-        _write_launcher(session, launcher.script(session, "unfinished.sh"))
+        _write_launcher(session, launcher.script(session, "host/unfinished.sh"))
         raise
     if steps.failures(session).pop("setup", None) or not record.was_ready:
         record.was_ready = True
@@ -263,7 +268,7 @@ def _create(session: Session, provider: Provider) -> None:
     session.record.place.pop("failures", None)
     session.save()
     if session.spec.copy:
-        from spwn_env.workspace.copies import copy_from_main
+        from spwn_env.workspaces.copies import copy_from_main
 
         copy_from_main(session.repo, session.spec.copy)
     try:
@@ -273,7 +278,7 @@ def _create(session: Session, provider: Provider) -> None:
         raise
     session.record.stage = "created"
     session.save()
-    for name in host_values.unset(session):
+    for name in secrets.unset(session):
         output.warn(f"{name} is in pass_env, but is not set. Set it, then run `up --rebuild`.")
 
 
@@ -307,7 +312,7 @@ def _run_pending_steps(session: Session, provider: Provider) -> None:
 
 
 def _hold_panes(session: Session) -> None:
-    _write_launcher(session, launcher.script(session, "pending.sh"))
+    _write_launcher(session, launcher.script(session, "host/pending.sh"))
 
 
 def _write_launcher(session: Session, script: str) -> None:
@@ -319,7 +324,7 @@ def _write_launcher(session: Session, script: str) -> None:
 
 def _approve(repo: Repo, spec: Spec, ask: Ask | None) -> None:
     if spec.asks or spec.mounts or spec.steps or spec.services:
-        from spwn_env import approval
+        from spwn_env.config import approval
 
         approval.require(repo, spec, ask)
 
@@ -337,15 +342,15 @@ def _place_of(spec: Spec) -> object:
     return kind_of(spec), spec.ssh, spec.kubernetes.context, spec.kubernetes.namespace
 
 
-def _what_changed(record: Record, spec: Spec, made_from: Mapping[str, str]) -> str:
+def _what_changed(record: Record, spec: Spec, fingerprints: Mapping[str, str]) -> str:
     if record.spec is None:
         return ""
     old, new = structs.asdict(record.spec), structs.asdict(spec)
     keys = [key for key in new if new[key] != old[key] and key not in ("asks", "idle_timeout")]
     if keys:
         return f"its config changed ({', '.join(keys).replace('steps', 'setup')})"
-    names = sorted({*made_from, *record.made_from})
-    changed = [name for name in names if made_from.get(name) != record.made_from.get(name)]
+    names = sorted({*fingerprints, *record.fingerprints})
+    changed = [name for name in names if fingerprints.get(name) != record.fingerprints.get(name)]
     return f"its {' and '.join(changed)} changed" if changed else ""
 
 

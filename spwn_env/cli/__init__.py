@@ -9,8 +9,9 @@ from gc import disable as disable_collector
 from gc import freeze as skip_collection
 from importlib import import_module
 
-from spwn_env import __version__, output
+from spwn_env import __version__
 from spwn_env.errors import FAILURES, explain
+from spwn_env.util import output
 
 COMMANDS = {
     "init": "install or remove a host's hooks",
@@ -47,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = parser.parse_args(words)
     except SystemExit as ending:
         if chosen == "up" and ending.code:
-            import_module("spwn_env.hosts.spwn").report_refusal()
+            import_module("spwn_env.integrations.spwn").report_refusal()
         raise
     output.verbose |= getattr(args, "verbose", False)
     try:

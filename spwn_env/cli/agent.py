@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from spwn_env.agents import login, transcripts
-from spwn_env.state import Session
+from spwn_env.features.agents import login, transcripts
+from spwn_env.model.session import Session
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,9 +5,11 @@ import argparse
 import os
 import sys
 
-from spwn_env import approval, config, output
+from spwn_env import config
+from spwn_env.config import approval
 from spwn_env.errors import SpwnEnvError
-from spwn_env.repo import find_repo
+from spwn_env.model.repo import find_repo
+from spwn_env.util import output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

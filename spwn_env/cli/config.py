@@ -9,9 +9,11 @@ from typing import Any
 
 import msgspec
 
-from spwn_env import approval, config, env_files, output, variables
-from spwn_env.repo import Repo, find_repo
-from spwn_env.spec import Command, Spec
+from spwn_env import config
+from spwn_env.config import approval, env_files, variables
+from spwn_env.model.repo import Repo, find_repo
+from spwn_env.model.spec import Command, Spec
+from spwn_env.util import output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,10 +2,11 @@
 
 import argparse
 
-from spwn_env import lifecycle, output
+from spwn_env import lifecycle
 from spwn_env.cli import common
 from spwn_env.errors import UsageError
-from spwn_env.hosts import spwn
+from spwn_env.integrations import spwn
+from spwn_env.util import output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,12 +5,14 @@ import os
 import signal
 from typing import NoReturn
 
-from spwn_env import launcher, lifecycle, output
+from spwn_env import lifecycle
 from spwn_env.cli import common
+from spwn_env.entry import launcher
 from spwn_env.errors import COULD_NOT_ENTER, SetupFailed, SpwnEnvError, UsageError
-from spwn_env.hosts import spwn
-from spwn_env.repo import find_repo
-from spwn_env.state import Request, Session
+from spwn_env.integrations import spwn
+from spwn_env.model.repo import find_repo
+from spwn_env.model.session import Request, Session
+from spwn_env.util import output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,8 @@ with no session, unused snapshots and old agent builds. Live sessions and unsync
 import argparse
 from itertools import chain
 
-from spwn_env import output
 from spwn_env.errors import SpwnEnvError
+from spwn_env.util import output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from spwn_env import leftovers
+    from spwn_env.cli import leftovers
 
     found = failed = False
     # Lazily: removing a session frees its snapshot, and that frees the image under it.

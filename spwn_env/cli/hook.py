@@ -4,9 +4,9 @@ import argparse
 import os
 from importlib import import_module
 
-from spwn_env import output
 from spwn_env.errors import SpwnEnvError
-from spwn_env.hosts import protocol
+from spwn_env.integrations import protocol
+from spwn_env.util import output
 
 _HOSTS = ("claude", "paddock", "wave")
 
@@ -21,13 +21,17 @@ def run(args: argparse.Namespace) -> int:
     if (args.host, args.event) == ("route", "attach"):
         return _attach()
     if (args.host, args.event) == ("route", "watch"):
-        import_module("spwn_env.hosts.watcher").watch()
+        import_module("spwn_env.integrations.expiry").watch()
         return 0
     if os.environ.get("SPWN_ENV_SESSION"):
         return 0
     try:
         event = protocol.read_event(args.event)
-        known = import_module(f"spwn_env.hosts.{args.host}").EVENTS if args.host in _HOSTS else {}
+        known = (
+            import_module(f"spwn_env.integrations.{args.host}").EVENTS
+            if args.host in _HOSTS
+            else {}
+        )
         if args.event not in known:
             raise SpwnEnvError(
                 f"This spwn-env has no {args.event} hook for {args.host}.", "Upgrade spwn-env."
@@ -41,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _attach() -> int:
     """Get ready the environment of the current folder, and print its ports."""
-    from spwn_env.hosts import attachment, routes
+    from spwn_env.integrations import attachment, routes
 
     route = routes.Route.inherited()
     if route is None:

@@ -6,10 +6,10 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-from spwn_env import output
 from spwn_env.errors import SpwnEnvError, UsageError
-from spwn_env.hosts import spwn
-from spwn_env.repo import find_repo, worktree_root
+from spwn_env.integrations import spwn
+from spwn_env.model.repo import find_repo, worktree_root
+from spwn_env.util import output
 
 HOSTS = ("spwn", "claude", "wave", "paddock")
 
@@ -27,9 +27,9 @@ def run(args: argparse.Namespace) -> int:
             "Run this in a repository, or run `git init` and make a commit.",
         )
     root = None if args.everywhere else Path(find_repo(os.getcwd()).worktree)
-    lines = import_module(f"spwn_env.hosts.{args.host}").init(root, remove=args.remove)
+    lines = import_module(f"spwn_env.integrations.{args.host}").init(root, remove=args.remove)
     if root and not args.remove:
-        from spwn_env.lockfiles import proposal
+        from spwn_env.cli.setup_detect import proposal
 
         lines += [*proposal(root), *_approval_notice(root)]
     print(output.harmless("\n".join(lines)))
@@ -38,7 +38,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _approval_notice(root: Path) -> list[str]:
     """A session would wait for the answer, and spwn does not always show the question."""
-    from spwn_env import approval, config
+    from spwn_env import config
+    from spwn_env.config import approval
 
     with suppress(SpwnEnvError):  # a bad config is for `up` and `doctor` to report
         repo = find_repo(root)

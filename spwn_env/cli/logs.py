@@ -2,10 +2,10 @@
 
 import argparse
 
-from spwn_env import output
 from spwn_env.cli import common
 from spwn_env.errors import SpwnEnvError
 from spwn_env.providers import provider_for
+from spwn_env.util import output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

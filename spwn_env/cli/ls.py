@@ -4,11 +4,11 @@ import argparse
 import time
 from typing import Any
 
-from spwn_env import output
 from spwn_env.cli import common
+from spwn_env.cli.status import SessionStatus, survey
 from spwn_env.providers import kind_of
 from spwn_env.providers.docker import usage
-from spwn_env.survey import Sighting, survey
+from spwn_env.util import output
 
 _HEADINGS = ("ID", "PROVIDER", "STATUS", "BRANCH", "AGE", "CPU", "MEMORY", "URLS")
 
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _entry(sighting: Sighting, used: usage.Usage | None) -> dict[str, Any]:
+def _entry(sighting: SessionStatus, used: usage.Usage | None) -> dict[str, Any]:
     record = sighting.session.record if sighting.has_record else None
     return {
         "id": sighting.session.id,

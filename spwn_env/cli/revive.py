@@ -1,12 +1,13 @@
-"""Called by a launcher that could not enter: mend its environment."""
+"""Called by a launcher that could not enter: repair its environment."""
 
 import argparse
 import os
 from pathlib import Path
 
-from spwn_env import lifecycle, output
+from spwn_env import lifecycle
 from spwn_env.errors import SetupFailed, SpwnEnvError
-from spwn_env.state import Session
+from spwn_env.model.session import Session
+from spwn_env.util import output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,11 +14,11 @@ from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 
-from spwn_env import leases, output
 from spwn_env.cli import common
 from spwn_env.errors import SpwnEnvError, UsageError
-from spwn_env.hosts import attachment, routes
-from spwn_env.repo import find_repo
+from spwn_env.integrations import attachment, leases, routes
+from spwn_env.model.repo import find_repo
+from spwn_env.util import output
 
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _PASSED_ON = (*_FROM_KEYBOARD, signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)

@@ -5,11 +5,13 @@ import os
 import shlex
 import sys
 
-from spwn_env import launcher, lifecycle, output
+from spwn_env import lifecycle
 from spwn_env.cli import common
+from spwn_env.entry import launcher
 from spwn_env.errors import UsageError
-from spwn_env.hosts import spwn
-from spwn_env.state import Session
+from spwn_env.integrations import spwn
+from spwn_env.model.session import Session
+from spwn_env.util import output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

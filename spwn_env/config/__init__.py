@@ -4,13 +4,13 @@ import os
 
 from msgspec.structs import replace
 
-from spwn_env.approval import mount_source
-from spwn_env.config import asks, layers
+from spwn_env.config import layers, permissions
+from spwn_env.config.approval import mount_source
 from spwn_env.config.env_toml import IMAGE_SOURCES
 from spwn_env.config.layers import RepoLayer, Settings
 from spwn_env.errors import UsageError
-from spwn_env.repo import Repo
-from spwn_env.spec import Build, Cache, Frozen, Kubernetes, Limits, Mount, Spec, Ssh, Step
+from spwn_env.model.repo import Repo
+from spwn_env.model.spec import Build, Cache, Frozen, Kubernetes, Limits, Mount, Spec, Ssh, Step
 
 
 class Config(Frozen, frozen=True):
@@ -41,18 +41,18 @@ def load(
     if not (devcontainer or settings.get("services.compose")):
         return Config(_spec(repo, settings), settings.origins(), notes)
 
-    from spwn_env.config import settling
+    from spwn_env.config import merge
 
-    draft = settling.read(repo, settings, devcontainer, preview, uninitialized)
-    layer = RepoLayer(devcontainer or "", draft.settings, repo.worktree)
+    builder = merge.read(repo, settings, devcontainer, preview, uninitialized)
+    layer = RepoLayer(devcontainer or "", builder.settings, repo.worktree)
     for each in chosen if devcontainer else ():
         if not isinstance(each, layers.Override):  # a weaker file may have chosen another image
             each.settings.pop("image", None)
             each.settings.pop("dockerfile", None)
     settings = Settings([*chosen, layer, *defaults])
-    spec = settling.merge(_spec(repo, settings), draft, settings, layer)
-    origins = settling.origins(draft) | settings.origins()
-    return Config(spec, origins, (*notes, *draft.ignored), tuple(draft.warnings))
+    spec = merge.merge(_spec(repo, settings), builder, settings, layer)
+    origins = merge.origins(builder) | settings.origins()
+    return Config(spec, origins, (*notes, *builder.ignored), tuple(builder.warnings))
 
 
 def with_image_metadata(spec: Spec, repo: Repo, label: str) -> Spec:
@@ -110,7 +110,7 @@ def _spec(repo: Repo, settings: Settings) -> Spec:
             node_selector=settings.table("kubernetes.node_selector"),
         ),
     )
-    return replace(spec, asks=tuple(dict.fromkeys(asks.of_settings(repo, settings, spec))))
+    return replace(spec, asks=tuple(dict.fromkeys(permissions.of_settings(repo, settings, spec))))
 
 
 def _build(repo: Repo, settings: Settings) -> Build:
@@ -134,7 +134,7 @@ def _copies(repo: Repo, settings: Settings) -> tuple[str, ...]:
     entries: tuple[str, ...] = settings.get("copy", ())
     for entry in entries:
         real = os.path.realpath(os.path.join(repo.main, entry))
-        if not asks.within(real, repo.main) and settings.from_repo("copy"):
+        if not permissions.within(real, repo.main) and settings.from_repo("copy"):
             raise UsageError(
                 f"{settings.origins()['copy']}: `copy` names {entry}, a link out of the checkout.",
                 "Name it in your own .spwn/env.local.toml, or use `mounts`.",

@@ -6,14 +6,13 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from spwn_env import env_files, variables
-from spwn_env.approval import mount_source
-from spwn_env.config import asks, compose_main, layers, run_args
+from spwn_env.config import compose_main, env_files, layers, permissions, run_args, variables
+from spwn_env.config.approval import mount_source
 from spwn_env.config.compose_files import Missing, Reader
-from spwn_env.config.draft import Draft
+from spwn_env.config.spec_builder import SpecBuilder
 from spwn_env.config.values import Invalid
 from spwn_env.errors import UsageError
-from spwn_env.spec import JOB_LABEL, Build, Mount, Services
+from spwn_env.model.spec import JOB_LABEL, Build, Mount, Services
 
 Service = dict[str, Any]
 
@@ -29,27 +28,27 @@ _OF_NO_USE = ("pull_policy", "logging", "develop", "attach", "scale")
 
 
 def read(
-    draft: Draft,
+    builder: SpecBuilder,
     paths: Sequence[str],
     copies: tuple[str, ...],
     main: str | None = None,
     only: Sequence[str] | None = None,
 ) -> None:
     """`main` is the service that the session stands in for, and `only` those that it wants."""
-    reader = Reader(draft, paths, copies)
+    reader = Reader(builder, paths, copies)
     try:
         model = reader.model()
     except Missing as error:
-        draft.cannot_read(error)
-        draft.services = Services(tuple(paths), main)
+        builder.cannot_read(error)
+        builder.services = Services(tuple(paths), main)
         return
     services = _wanted(model.get("services", {}), main, only)
-    project = _Project(draft, model, main)
+    project = _Project(builder, model, main)
     attached = _sharing_localhost(services, main)
     for name, service in services.items():
         project.detach(name, service, is_attached=name in attached or name == main)
         if name == main:
-            compose_main.read(draft, name, service, model, project.builds.pop(name, None))
+            compose_main.read(builder, name, service, model, project.builds.pop(name, None))
         else:
             project.judge(name, service)
     for name, wait in services[main].get("depends_on", {}).items() if main else ():
@@ -62,8 +61,8 @@ def read(
         **project.files(others, reader.defaults),
     }
     wanted = variables.host_names(json.dumps([kept, [b.args for b in project.builds.values()]]))
-    draft.read_host(name for name in wanted if env_files.is_alias(name))
-    draft.services = Services(
+    builder.read_host(name for name in wanted if env_files.is_alias(name))
+    builder.services = Services(
         tuple(paths), main, kept, project.builds, tuple(project.aliases), tuple(attached)
     )
 
@@ -95,8 +94,8 @@ def _sharing_localhost(services: dict[str, Service], main: str | None) -> list[s
 
 
 class _Project:
-    def __init__(self, draft: Draft, model: dict[str, Any], main: str | None) -> None:
-        self.draft = draft
+    def __init__(self, builder: SpecBuilder, model: dict[str, Any], main: str | None) -> None:
+        self.builder = builder
         self.model = model
         self.main = main
         self.builds: dict[str, Build] = {}
@@ -112,7 +111,7 @@ class _Project:
         """Take out all that two copies would fight over: names, host ports, networks and tags."""
         for key, value in list(service.items()):
             if key in _OF_NO_USE:
-                self.draft.ignore(f"{key} of {name}", "spwn-env decides this for each session")
+                self.builder.ignore(f"{key} of {name}", "spwn-env decides this for each session")
             if value is None or key.startswith("x-") or key in (*_ALREADY_APPLIED, *_OF_NO_USE):
                 del service[key]
         for key in ("environment", "labels"):
@@ -123,20 +122,22 @@ class _Project:
             }
         service.get("depends_on", {}).pop(self.main, None)  # which starts before all others
         if service.get("deploy", {}).pop("replicas", 1) != 1:
-            self.draft.ignore(f"replicas of {name}", "a session has one of each service", warn=True)
+            self.builder.ignore(
+                f"replicas of {name}", "a session has one of each service", warn=True
+            )
         if service.get("restart") in ("always", "unless-stopped"):  # it must not outlive a `stop`
             service["restart"] = "on-failure"
         if build := service.pop("build", None) or self.builders.get(service.get("image")):
             self.builds[name] = self._build(name, build)
             service.pop("image", None)
         if len(service.get("ports", [])) > run_args.MOST_PORTS:
-            self.draft.ignore(f"ports of {name}", "there are too many to publish", warn=True)
+            self.builder.ignore(f"ports of {name}", "there are too many to publish", warn=True)
             del service["ports"]
         for port in service.pop("ports", []):
             if port.get("protocol", "tcp") != "tcp":
-                self.draft.ignore(f"port {port['target']} of {name}", "only TCP is published")
+                self.builder.ignore(f"port {port['target']} of {name}", "only TCP is published")
             elif service.get("network_mode") != "host":
-                self.draft.add_port("" if is_attached else name, int(port["target"]))
+                self.builder.add_port("" if is_attached else name, int(port["target"]))
         self._join_network(name, service, is_attached)
 
     def _join_network(self, name: str, service: Service, is_attached: bool) -> None:
@@ -147,10 +148,10 @@ class _Project:
             is_external = self.model.get("networks", {}).get(network, {}).get("external")
             if is_external or (options or {}).keys() - {"aliases"}:
                 why = "a session has one network, of its own"
-                self.draft.ignore(f"network {network} of {name}", why, warn=True)
+                self.builder.ignore(f"network {network} of {name}", why, warn=True)
         for key in ("links", "external_links"):
             if any(":" in link or key != "links" for link in service.pop(key, [])):
-                self.draft.ignore(f"{key} of {name}", "use the service's own name", warn=True)
+                self.builder.ignore(f"{key} of {name}", "use the service's own name", warn=True)
         mode = service.get("network_mode", "bridge")
         if mode in ("bridge", "default") or (is_attached and mode.startswith("service:")):
             service.pop("network_mode", None)
@@ -171,7 +172,7 @@ class _Project:
             options.append(f"--build-context={each}={source}")
         known = {"context", "dockerfile", "args", "target", "cache_from", "network"}
         for key in sorted(build.keys() - {*known, "additional_contexts"}):
-            self.draft.ignore(f"build.{key} of {name}", "it is not passed on", warn=True)
+            self.builder.ignore(f"build.{key} of {name}", "it is not passed on", warn=True)
         return Build(
             layers.absolute(build.get("dockerfile", "Dockerfile"), context),
             context,
@@ -181,7 +182,11 @@ class _Project:
         )
 
     def judge(self, name: str, service: Service) -> None:
-        lines = list(asks.build(self.draft.repo, self.builds[name])) if name in self.builds else []
+        lines = (
+            list(permissions.build(self.builder.repo, self.builds[name]))
+            if name in self.builds
+            else []
+        )
         if "provider" in service:
             raise UsageError(
                 f"Service {name} is a Compose provider, which runs on the host.",
@@ -203,14 +208,16 @@ class _Project:
             lines.append(f"use the devices {json.dumps(devices, sort_keys=True)}")
         for volume in service.get("volumes", []):
             lines += self._volume(volume)
-        self.draft.asks += [f"let service {name} {line}" for line in lines]
+        self.builder.asks += [f"let service {name} {line}" for line in lines]
 
     def _volume(self, volume: dict[str, Any]) -> Iterable[str]:
         source, read_only = volume.get("source", ""), volume.get("read_only", False)
         if volume["type"] == "bind":
             volume["source"] = mount_source(source)
             volume["bind"] = {k: v for k, v in volume.get("bind", {}).items() if k == "selinux"}
-            return asks.mount(self.draft.repo, Mount(volume["source"], volume["target"], read_only))
+            return permissions.mount(
+                self.builder.repo, Mount(volume["source"], volume["target"], read_only)
+            )
         if volume["type"] not in ("volume", "tmpfs"):
             return [f"mount the {volume['type']} {source}"]
         if volume["type"] == "tmpfs" or not source:
@@ -218,7 +225,9 @@ class _Project:
         declared = self.model.get("volumes", {}).get(source) or {}
         if declared.get("external"):
             self.volumes[source] = {"external": True, "name": declared["name"]}
-            return asks.mount(self.draft.repo, Mount(declared["name"], "", read_only, "volume"))
+            return permissions.mount(
+                self.builder.repo, Mount(declared["name"], "", read_only, "volume")
+            )
         options = {key: declared[key] for key in ("driver", "driver_opts") if key in declared}
         self.volumes[source] = options
         is_plain = options in ({}, {"driver": "local"})
@@ -232,10 +241,10 @@ class _Project:
                 declared = self.model[kind][name]
                 kept[name] = {k: v for k, v in declared.items() if k in ("content", "environment")}
                 if path := declared.get("file"):
-                    self.draft.asks.extend(asks.read(self.draft.repo, path))
+                    self.builder.asks.extend(permissions.read(self.builder.repo, path))
                     kept[name]["file"] = os.path.realpath(path)
                 if variable := declared.get("environment"):
                     if variable not in os.environ:
                         kept[name]["environment"] = variable = dotenv.get(variable, variable)
-                    self.draft.read_host([variable])
+                    self.builder.read_host([variable])
         return found

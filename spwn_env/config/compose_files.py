@@ -15,10 +15,10 @@ from typing import Any
 
 import yaml
 
-from spwn_env import env_files, files, process, reading, variables
-from spwn_env.config import asks, layers
-from spwn_env.config.draft import Draft
+from spwn_env.config import env_files, layers, permissions, reading, variables
+from spwn_env.config.spec_builder import SpecBuilder
 from spwn_env.errors import UsageError
+from spwn_env.util import files, process
 
 _REFERENCE = r"\$\$|\$\{?([A-Za-z_][A-Za-z0-9_]*)"
 _SIMPLE_REFERENCE = r"\$(\w+)|\$\{(\w+)(?:(:?)-([^${}]*))?\}"
@@ -34,8 +34,8 @@ class Missing(UsageError):
 
 
 class Reader:
-    def __init__(self, draft: Draft, paths: Sequence[str], copies: tuple[str, ...]) -> None:
-        self.draft = draft
+    def __init__(self, builder: SpecBuilder, paths: Sequence[str], copies: tuple[str, ...]) -> None:
+        self.builder = builder
         self.paths = paths
         self.copies = copies
         self.project = os.path.dirname(paths[0])
@@ -53,16 +53,16 @@ class Reader:
             self._scan(path, self.project)
         host = {name: os.environ[name] for name in sorted(self.names) if name in os.environ}
         host.pop("PWD", None)
-        self.draft.read_host(host)
-        withheld = {**env_files.values(self.draft.env_files), **host}
+        self.builder.read_host(host)
+        withheld = {**env_files.values(self.builder.env_files), **host}
 
-        key = files.digest(repr((self.paths, self.texts, withheld, self.draft.env_files)))
+        key = files.digest(repr((self.paths, self.texts, withheld, self.builder.env_files)))
         cached = files.cache_dir() / "compose" / f"{files.digest(*self.paths)}.json"
         with suppress(OSError, ValueError, KeyError):
             return json.loads(cached.read_bytes())[key]
         secrets = {name: v for name, v in withheld.items() if len(v) >= _SHORTEST_SECRET}
         model = _withhold(self._ask_compose(host, secrets), secrets)
-        if not self.draft.preview:  # starting Compose takes longer than all the rest of an `up`
+        if not self.builder.preview:  # starting Compose takes longer than all the rest of an `up`
             _forget_old(files.private_dir(cached.parent))
             files.write_atomically(cached, json.dumps({key: model}))
         return model
@@ -92,7 +92,7 @@ class Reader:
         self.scanned.add((path, base))
         if not os.path.exists(path):
             raise Missing(f"The Compose file {path} is missing.", "Add it, or correct its path.")
-        self.draft.asks.extend(asks.read(self.draft.repo, path))
+        self.builder.asks.extend(permissions.read(self.builder.repo, path))
         self.texts[path] = reading.read_text(Path(path))
         documents = _documents(path, self.texts[path])
         for key, node in _entries(path, documents):
@@ -143,9 +143,9 @@ class Reader:
 
     def _located(self, path: str) -> str:
         """Where a file is, once `copy` has brought it: that would come too late for Compose."""
-        repo = self.draft.repo
-        if self.copies and not self.draft.preview and layers.located(repo, path) != path:
-            from spwn_env.workspace.copies import copy_from_main
+        repo = self.builder.repo
+        if self.copies and not self.builder.preview and layers.located(repo, path) != path:
+            from spwn_env.workspaces.copies import copy_from_main
 
             copy_from_main(repo, self.copies)
         return layers.located(repo, path)
@@ -153,12 +153,12 @@ class Reader:
     def _env_file(self, path: str) -> dict[str, str]:
         """Returns the aliases of its names."""
         if self._located(path) != path:
-            relative = os.path.relpath(path, self.draft.repo.worktree)
+            relative = os.path.relpath(path, self.builder.repo.worktree)
             remedy = f'Add copy = ["{relative}"] to .spwn/env.toml.'
             raise Missing(f"The env file {relative} is only in the main checkout.", remedy)
         if not os.path.exists(path):
             return {}  # Compose knows whether it is required
-        index = self.draft.add_env_file(path)
+        index = self.builder.add_env_file(path)
         self.texts[path] = reading.read_text(Path(path))
         found = env_files.read(path)
         self.names.update(name for name, value in found.items() if value is None)

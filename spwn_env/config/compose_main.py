@@ -3,11 +3,10 @@
 import os
 from typing import Any
 
-from spwn_env import variables
-from spwn_env.approval import mount_source
-from spwn_env.config import run_args
-from spwn_env.config.draft import Draft
-from spwn_env.spec import Build, Mount
+from spwn_env.config import run_args, variables
+from spwn_env.config.approval import mount_source
+from spwn_env.config.spec_builder import SpecBuilder
+from spwn_env.model.spec import Build, Mount
 
 # A service's key -> the flag of `docker run` that takes its value, or each of its values.
 _FLAGS = {
@@ -26,84 +25,88 @@ _IMPLIED = ("depends_on", "init", "tty", "stdin_open", "restart", "expose")
 
 
 def read(
-    draft: Draft, name: str, service: dict[str, Any], model: dict[str, Any], build: Build | None
+    builder: SpecBuilder,
+    name: str,
+    service: dict[str, Any],
+    model: dict[str, Any],
+    build: Build | None,
 ) -> None:
     left = dict(service)
-    draft.build = build
+    builder.build = build
     if build:
         used = (each for text in build.args.values() for each in variables.host_names(text))
-        draft.read_host(used)
+        builder.read_host(used)
     else:
-        draft.settings["image"] = left.pop("image")
-    run_args.set_user(draft, left.pop("user", ""))
+        builder.settings["image"] = left.pop("image")
+    run_args.set_user(builder, left.pop("user", ""))
     for variable, text in left.pop("environment").items():
-        draft.set_env(variable, text)
-    _mounts(draft, left, model)
-    _options(draft, left)
-    _command(draft, left)
+        builder.set_env(variable, text)
+    _mounts(builder, left, model)
+    _options(builder, left)
+    _command(builder, left)
     for key in (key for key, value in left.items() if value and key not in _IMPLIED):
-        draft.ignore(f"{key} of {name}", "the session's container does not take it")
+        builder.ignore(f"{key} of {name}", "the session's container does not take it")
 
 
-def _mounts(draft: Draft, left: dict[str, Any], model: dict[str, Any]) -> None:
+def _mounts(builder: SpecBuilder, left: dict[str, Any], model: dict[str, Any]) -> None:
     for volume in left.pop("volumes", []):
         source, target = volume.get("source", ""), os.path.normpath(volume["target"])
         read_only = volume.get("read_only", False)
         if volume["type"] == "bind":
-            draft.add_mount(Mount(mount_source(source), target, read_only))
+            builder.add_mount(Mount(mount_source(source), target, read_only))
         elif volume["type"] == "volume":
             declared = model.get("volumes", {}).get(source) or {}
             shared = declared["name"] if declared.get("external") else None
-            draft.add_mount(Mount(shared or source, target, read_only, "volume", not shared))
+            builder.add_mount(Mount(shared or source, target, read_only, "volume", not shared))
             if "driver_opts" in declared:
-                draft.ignore(f"driver_opts of {source}", "it is a plain volume here", warn=True)
+                builder.ignore(f"driver_opts of {source}", "it is a plain volume here", warn=True)
         else:
-            draft.add_mount(Mount("", target, read_only, "tmpfs"))
+            builder.add_mount(Mount("", target, read_only, "tmpfs"))
     for written in left.pop("tmpfs", []):
-        draft.add_mount(Mount("", written.partition(":")[0], kind="tmpfs"))
+        builder.add_mount(Mount("", written.partition(":")[0], kind="tmpfs"))
     for kind, folder in (("secrets", "/run/secrets"), ("configs", "/")):
         for use in left.pop(kind, []):
             if path := model[kind][use["source"]].get("file"):
                 target = os.path.join(folder, use.get("target", use["source"]))
-                draft.add_mount(Mount(os.path.realpath(path), target, read_only=True))
+                builder.add_mount(Mount(os.path.realpath(path), target, read_only=True))
             else:
-                draft.ignore(f"{kind} {use['source']}", "only a file can be mounted", warn=True)
+                builder.ignore(f"{kind} {use['source']}", "only a file can be mounted", warn=True)
 
 
-def _options(draft: Draft, left: dict[str, Any]) -> None:
+def _options(builder: SpecBuilder, left: dict[str, Any]) -> None:
     for key, flag in _FLAGS.items():
         value = left.pop(key, [])
         for each in value if isinstance(value, list) else [value]:
-            run_args.add(draft, flag, str(each))
+            run_args.add(builder, flag, str(each))
     if left.pop("privileged", False):
-        run_args.add(draft, "privileged")
+        run_args.add(builder, "privileged")
     for device in left.pop("devices", []):
         if isinstance(device, dict):
             device = ":".join(filter(None, map(device.get, ("source", "target", "permissions"))))
-        run_args.add(draft, "device", device)
+        run_args.add(builder, "device", device)
     hosts = left.pop("extra_hosts", [])
     for host in map("=".join, hosts.items()) if isinstance(hosts, dict) else hosts:
-        run_args.add(draft, "add-host", host.replace("=", ":", 1))
+        run_args.add(builder, "add-host", host.replace("=", ":", 1))
     for each, value in left.pop("sysctls", {}).items():
-        run_args.add(draft, "sysctl", f"{each}={value}")
+        run_args.add(builder, "sysctl", f"{each}={value}")
     for each, value in left.pop("ulimits", {}).items():
         if isinstance(value, dict):  # Compose leaves out a 0
             value = f"{value.get('soft', 0)}:{value.get('hard', 0)}"
-        run_args.add(draft, "ulimit", f"{each}={value}")
+        run_args.add(builder, "ulimit", f"{each}={value}")
     resources = left.pop("deploy", {}).get("resources", {})
     for source, flags in ((resources.get("limits", {}), _DEPLOY_LIMITS), (left, _LIMITS)):
         for key in flags.keys() & source.keys():
-            run_args.limit(draft, flags[key], source.pop(key))
+            run_args.limit(builder, flags[key], source.pop(key))
     if left.pop("gpus", None) or resources.get("reservations", {}).get("devices"):
-        run_args.add(draft, "gpus", "all")
+        run_args.add(builder, "gpus", "all")
 
 
-def _command(draft: Draft, left: dict[str, Any]) -> None:
+def _command(builder: SpecBuilder, left: dict[str, Any]) -> None:
     entrypoint, command = left.pop("entrypoint", None), left.pop("command", None)
     words = [*(entrypoint or []), *(command or [])]
     if any(map(variables.host_names, words)):
-        draft.ignore("the main service's command", "it holds a secret value", warn=True)
-        draft.override_command = True
+        builder.ignore("the main service's command", "it holds a secret value", warn=True)
+        builder.override_command = True
     else:
-        draft.entrypoint = None if entrypoint is None else tuple(entrypoint)
-        draft.command = None if command is None else tuple(command)
+        builder.entrypoint = None if entrypoint is None else tuple(entrypoint)
+        builder.command = None if command is None else tuple(command)

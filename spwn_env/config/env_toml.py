@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from spwn_env import reading
-from spwn_env.config import values
+from spwn_env.config import reading, values
 from spwn_env.config.values import Invalid, distinct, many
 from spwn_env.errors import UsageError
-from spwn_env.spec import Mount
+from spwn_env.model.spec import Mount
 
 PROVIDERS = ("docker", "local", "ssh", "kubernetes")
 IMAGE_SOURCES = ("image", "dockerfile", "devcontainer")

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from spwn_env import reading
+from spwn_env.config import reading
 
 # Strings and comments match even when they never end, which keeps the scan linear.
 _TOKEN = r'(?s)"(?:[^"\\\n]|\\.)*+"?|//[^\n]*|/\*.*?(?:\*/|\Z)|[^\S\n]+|[^"\s/,\[\]{}]+|.'

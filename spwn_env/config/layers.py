@@ -6,11 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from spwn_env import files, process
 from spwn_env.config import env_toml
 from spwn_env.config.values import Invalid
 from spwn_env.errors import UsageError
-from spwn_env.repo import Repo
+from spwn_env.model.repo import Repo
+from spwn_env.util import files, process
 
 
 class Layer:

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from spwn_env import files, reading, variables
-from spwn_env.config import asks, run_args, values
-from spwn_env.config.draft import Draft
+from spwn_env.config import permissions, reading, run_args, values, variables
+from spwn_env.config.spec_builder import SpecBuilder
 from spwn_env.config.values import Invalid, many
-from spwn_env.spec import Command, Phase, Step
+from spwn_env.model.spec import Command, Phase, Step
+from spwn_env.util import files
 
 
 class Document:
@@ -50,10 +50,10 @@ class Document:
         self.content = walk(self.content)
 
 
-def local_variables(draft: Draft) -> dict[str, str]:
+def local_variables(builder: SpecBuilder) -> dict[str, str]:
     return {
-        **folder_variables("local", draft.repo.worktree),
-        "devcontainerId": files.digest(draft.repo.worktree),
+        **folder_variables("local", builder.repo.worktree),
+        "devcontainerId": files.digest(builder.repo.worktree),
     }
 
 
@@ -62,35 +62,37 @@ def folder_variables(side: str, folder: str) -> dict[str, str]:
     return {name: folder, f"{name}Basename": os.path.basename(folder)}
 
 
-def read(draft: Draft, document: Document, cwd: str | None, by: str = "") -> None:
+def read(builder: SpecBuilder, document: Document, cwd: str | None, by: str = "") -> None:
     """`by` names the image or the feature that the document is from."""
     for key in ("containerUser", "remoteUser"):
-        document.take(key, lambda value: run_args.set_user(draft, draft.now(values.word(value))))
-    read_env(draft, document)
-    document.take("mounts", many(lambda m: run_args.add_mount(draft, run_args.mount_fields(m))))
-    document.take("forwardPorts", many(partial(_forward, draft)))
+        document.take(
+            key, lambda value: run_args.set_user(builder, builder.now(values.word(value)))
+        )
+    read_env(builder, document)
+    document.take("mounts", many(lambda m: run_args.add_mount(builder, run_args.mount_fields(m))))
+    document.take("forwardPorts", many(partial(_forward, builder)))
     if document.take("privileged", values.flag):
-        run_args.add(draft, "privileged")
+        run_args.add(builder, "privileged")
     for key, flag in (("capAdd", "cap-add"), ("securityOpt", "security-opt")):
         for value in document.take(key, many(values.word)) or ():
-            run_args.add(draft, flag, value)
+            run_args.add(builder, flag, value)
     if (override := document.take("overrideCommand", values.flag)) is not None:
-        draft.override_command = override
+        builder.override_command = override
     document.take("init")  # there always is one
     for key, phase in _LIFECYCLE.items():
         if commands := document.take(key, commands_of):
-            deferred = tuple(_with_late_values(draft, command) for command in commands)
-            draft.steps.append(Step(phase, f"{key} of {by}" if by else key, deferred, cwd))
+            deferred = tuple(_with_late_values(builder, command) for command in commands)
+            builder.steps.append(Step(phase, f"{key} of {by}" if by else key, deferred, cwd))
 
 
-def read_env(draft: Draft, document: Document) -> None:
+def read_env(builder: SpecBuilder, document: Document) -> None:
     for key in ("containerEnv", "remoteEnv"):
         with document.blaming(key):
             for name, value in (document.take(key, values.table) or {}).items():
                 if value is None:
-                    draft.settings.pop(f"env.{name}", None)
+                    builder.settings.pop(f"env.{name}", None)
                 else:
-                    draft.set_env(name, values.text(value))
+                    builder.set_env(name, values.text(value))
 
 
 _LIFECYCLE: dict[str, Phase] = {
@@ -115,18 +117,18 @@ def commands_of(value: object) -> tuple[Command, ...]:
     return tuple(filter(None, commands))
 
 
-def initialize(draft: Draft, value: object) -> None:
+def initialize(builder: SpecBuilder, value: object) -> None:
     commands = []
     for command in commands_of(value):
-        draft.asks.append(asks.host_command(draft.repo, command))
+        builder.asks.append(permissions.host_command(builder.repo, command))
         if any(map(variables.host_names, command)):  # the record must not hold their values
             command = ("/bin/sh", "-c", f"exec {' '.join(map(variables.as_shell_word, command))}")
         commands.append(command)
     if commands:
-        draft.steps.append(Step("initialize", "initializeCommand", tuple(commands)))
+        builder.steps.append(Step("initialize", "initializeCommand", tuple(commands)))
 
 
-def _with_late_values(draft: Draft, command: Command) -> Command:
+def _with_late_values(builder: SpecBuilder, command: Command) -> Command:
     """An argument that reads a host variable travels as a variable, and so in no record."""
     if not any(map(variables.host_names, command)):
         return command
@@ -134,14 +136,14 @@ def _with_late_values(draft: Draft, command: Command) -> Command:
     for argument in command:
         name = f"SPWN_ENV_ARGUMENT_{files.digest(argument)[:8]}"
         if variables.host_names(argument):
-            draft.set_env(name, argument)
+            builder.set_env(name, argument)
         words.append(f'"${name}"' if variables.host_names(argument) else shlex.quote(argument))
     return ("/bin/sh", "-c", f"exec {' '.join(words)}")
 
 
-def _forward(draft: Draft, value: object) -> None:
-    host, _, port = draft.now(values.word(value)).rpartition(":")
+def _forward(builder: SpecBuilder, value: object) -> None:
+    host, _, port = builder.now(values.word(value)).rpartition(":")
     if "-" in port and not host:
-        run_args.publish(draft, port)
+        run_args.publish(builder, port)
     else:
-        draft.add_port(host and values.host_name(host), values.port(port))
+        builder.add_port(host and values.host_name(host), values.port(port))

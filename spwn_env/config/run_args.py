@@ -5,13 +5,12 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from spwn_env import env_files
-from spwn_env.approval import mount_source
-from spwn_env.config import asks, layers, values
-from spwn_env.config.draft import Draft
+from spwn_env.config import env_files, layers, permissions, values
+from spwn_env.config.approval import mount_source
+from spwn_env.config.spec_builder import SpecBuilder
 from spwn_env.config.values import Invalid
 from spwn_env.errors import UsageError
-from spwn_env.spec import Mount
+from spwn_env.model.spec import Mount
 
 _SHORT = {
     **{"e": "env", "v": "volume", "p": "publish", "u": "user", "m": "memory", "w": "workdir"},
@@ -40,59 +39,61 @@ MOST_PORTS = 32
 NO_NEW_PRIVILEGES = re.compile("no-new-privileges([:=]true)?")
 
 
-def read(draft: Draft, words: Sequence[str]) -> None:
-    for flag, value in _flags(draft, words):
+def read(builder: SpecBuilder, words: Sequence[str]) -> None:
+    for flag, value in _flags(builder, words):
         if flag in _OURS:
-            draft.ignore(f"runArgs --{flag}", "spwn-env decides this for each session")
+            builder.ignore(f"runArgs --{flag}", "spwn-env decides this for each session")
         elif value is None:
-            add(draft, flag)
+            add(builder, flag)
         elif flag == "env":
             name, equals, text = value.partition("=")
-            draft.set_env(name.strip(), text if equals else f"${{localEnv:{name}}}")
+            builder.set_env(name.strip(), text if equals else f"${{localEnv:{name}}}")
         elif flag == "env-file":
-            _env_file(draft, layers.absolute(draft.now(value), draft.repo.worktree))
+            _env_file(builder, layers.absolute(builder.now(value), builder.repo.worktree))
         elif flag in ("mount", "volume", "tmpfs"):
             add_mount(
-                draft, {"mount": mount_fields, "volume": _volume, "tmpfs": _tmpfs}[flag](value)
+                builder, {"mount": mount_fields, "volume": _volume, "tmpfs": _tmpfs}[flag](value)
             )
         elif flag == "publish":
-            publish(draft, draft.now(value))
+            publish(builder, builder.now(value))
         elif flag == "user":
-            set_user(draft, draft.now(value))
+            set_user(builder, builder.now(value))
         elif flag in _LIMITS:
-            limit(draft, flag, draft.now(value))
+            limit(builder, flag, builder.now(value))
         else:
-            add(draft, flag, draft.now(value))
+            add(builder, flag, builder.now(value))
 
 
-def add(draft: Draft, flag: str, value: str | None = None) -> None:
+def add(builder: SpecBuilder, flag: str, value: str | None = None) -> None:
     """One word for each, so that a value can never be taken for a flag or for the image."""
     word = f"--{flag}" if value is None else f"--{flag}={value}"
-    draft.run_args.append(word)
+    builder.run_args.append(word)
     tightens = flag == "security-opt" and NO_NEW_PRIVILEGES.fullmatch(value or "")
     if flag not in _HARMLESS and not tightens and word not in _OWN_NETWORKS:
-        draft.asks.append(asks.container_option(word))
+        builder.asks.append(permissions.container_option(word))
 
 
-def limit(draft: Draft, flag: str, value: object) -> None:
+def limit(builder: SpecBuilder, flag: str, value: object) -> None:
     key, read_value = _LIMITS[flag]
     if str(value) not in ("", "0", "-1"):  # Docker's words for no limit
-        draft.settings[key] = read_value(value)
+        builder.settings[key] = read_value(value)
 
 
-def set_user(draft: Draft, written: str) -> None:
+def set_user(builder: SpecBuilder, written: str) -> None:
     if user := written.partition(":")[0].strip():
-        draft.settings["user"] = values.name(user)
+        builder.settings["user"] = values.name(user)
 
 
-def publish(draft: Draft, written: str) -> None:
+def publish(builder: SpecBuilder, written: str) -> None:
     inside, _, protocol = written.rpartition(":")[2].partition("/")
     first, _, last = inside.partition("-")
     ports = range(values.port(first), values.port(last or first) + 1)
     if protocol not in ("", "tcp") or len(ports) > MOST_PORTS:
-        draft.ignore(f"port {written}", "only TCP ports and short ranges are published", warn=True)
+        builder.ignore(
+            f"port {written}", "only TCP ports and short ranges are published", warn=True
+        )
     else:
-        draft.ports.extend(ports)
+        builder.ports.extend(ports)
 
 
 def mount_fields(written: object) -> dict[str, str]:
@@ -109,41 +110,41 @@ def mount_fields(written: object) -> dict[str, str]:
     }
 
 
-def add_mount(draft: Draft, fields: dict[str, str]) -> None:
-    if mount := to_mount(draft, fields):
-        draft.add_mount(mount)
+def add_mount(builder: SpecBuilder, fields: dict[str, str]) -> None:
+    if mount := to_mount(builder, fields):
+        builder.add_mount(mount)
 
 
-def to_mount(draft: Draft, fields: dict[str, str]) -> Mount | None:
+def to_mount(builder: SpecBuilder, fields: dict[str, str]) -> Mount | None:
     def take(*names: str) -> str:
-        return draft.now(next((fields[name] for name in names if name in fields), ""))
+        return builder.now(next((fields[name] for name in names if name in fields), ""))
 
     source, target = take("source", "src"), take("target", "destination", "dst")
     read_only = take("readonly", "ro").lower() not in ("", "false", "0")
     kind = take("type").lower() or "volume"
     if target.startswith(("${", "~")):
-        draft.ignore(f"the mount at {target}", "its target must be written out", warn=True)
+        builder.ignore(f"the mount at {target}", "its target must be written out", warn=True)
         return None
     if not target.startswith("/"):
         raise values.expected("a mount with an absolute target", target)
     target = "/" + os.path.normpath(target).lstrip("/")
     known = ("source", "src", "target", "destination", "dst", "readonly", "ro", "type")
     for option in sorted(fields.keys() - {*known, "consistency"}):
-        draft.ignore(f"{option} of the mount at {target}", "mount options are not passed on")
+        builder.ignore(f"{option} of the mount at {target}", "mount options are not passed on")
     if kind == "tmpfs":
         return Mount("", target, read_only, "tmpfs")
     if kind == "volume":
         if "/" in source:
             raise values.expected("a volume's name (a folder needs type=bind)", source)
         # A name made from a variable, such as ${devcontainerId}, is meant for one workspace.
-        is_shared = bool(source) and source in draft.text
+        is_shared = bool(source) and source in builder.text
         return Mount(source, target, read_only, "volume", private=not is_shared)
     if kind != "bind":
         raise values.expected("a mount of type bind, volume or tmpfs", kind)
     if not source:
-        draft.ignore(f"the mount at {target}", "its source is empty", warn=True)
+        builder.ignore(f"the mount at {target}", "its source is empty", warn=True)
         return None
-    return Mount(mount_source(layers.absolute(source, draft.repo.worktree)), target, read_only)
+    return Mount(mount_source(layers.absolute(source, builder.repo.worktree)), target, read_only)
 
 
 def _volume(written: str) -> dict[str, str]:
@@ -160,23 +161,23 @@ def _tmpfs(written: str) -> dict[str, str]:
     return {"type": "tmpfs", "target": written.partition(":")[0]}
 
 
-def _env_file(draft: Draft, path: str) -> None:
-    path = layers.located(draft.repo, path)
+def _env_file(builder: SpecBuilder, path: str) -> None:
+    path = layers.located(builder.repo, path)
     if not os.path.exists(path):
-        draft.cannot_read(UsageError(f"The env file {path} is missing.", "Create it."))
+        builder.cannot_read(UsageError(f"The env file {path} is missing.", "Create it."))
         return
-    index = draft.add_env_file(path)
+    index = builder.add_env_file(path)
     for name, value in env_files.read(path, strict=True).items():
         source = name if value is None else env_files.alias(index, name)
-        draft.set_env(name, f"${{localEnv:{source}}}")
+        builder.set_env(name, f"${{localEnv:{source}}}")
 
 
-def _flags(draft: Draft, words: Sequence[str]) -> Iterator[tuple[str, str | None]]:
+def _flags(builder: SpecBuilder, words: Sequence[str]) -> Iterator[tuple[str, str | None]]:
     """Each flag by its long name. With no image among them, a bare word can only be a value."""
     left = [word for word in reversed(words) if word.strip()]
     while left:
         word = left.pop().lstrip()
-        if word.startswith("${") and not (word := draft.now(word).strip()):
+        if word.startswith("${") and not (word := builder.now(word).strip()):
             continue
         if long := re.fullmatch(r"(?s)--([a-z][a-z0-9-]*)(?:[= ](.*))?", word):
             flag, value = _SYNONYMS.get(long[1], long[1]), long[2]

@@ -1,1 +1,1 @@
-"""Hosts turn a hook's input into a session, and a result into their own reply."""
+"""Installed scripts name `spwn_env.hosts.sdk:main`, so that one name stays here."""

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Literal, NamedTuple
 
-from spwn_env.spec import Spec
-from spwn_env.state import Session, Status
+from spwn_env.model.session import Session, Status
+from spwn_env.model.spec import Spec
 
 # Each module has `provider(session) -> Provider`.
 MODULES = {
     "docker": "docker.provider",
     "docker-sync": "docker_sync",
-    "local": "local",
-    "ssh": "ssh",
+    "local": "process.local",
+    "ssh": "process.ssh",
     "kubernetes": "kubernetes",
 }
 
@@ -29,7 +29,9 @@ class Observation(NamedTuple):
 
 class Plan(NamedTuple):
     spec: Spec  # its `asks` are approved before anything is created
-    made_from: Mapping[str, str]  # such as {"image": id}; a changed value makes a new environment
+    fingerprints: Mapping[
+        str, str
+    ]  # such as {"image": id}; a changed value makes a new environment
     image_metadata: str = ""  # the image's devcontainer.metadata label, to merge into the Spec
 
 
@@ -54,7 +56,7 @@ class Provider(ABC):
 
     @abstractmethod
     def inspect(self) -> Observation:
-        """Anything that `start` would mend, a lost service too, counts as `stopped`."""
+        """Anything that `start` would repair, a lost service too, counts as `stopped`."""
 
     @abstractmethod
     def create(self) -> None:
@@ -85,7 +87,7 @@ class Provider(ABC):
         return ""
 
     def refresh(self) -> str | None:
-        """Mend what can go wrong while the environment runs. Called on a healthy one: be quick.
+        """Repair what can go wrong while the environment runs. Called on a healthy one: be quick.
         Returns a `why` when that takes a `start`."""
         return None
 

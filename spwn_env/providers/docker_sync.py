@@ -13,23 +13,26 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import replace
 
-from spwn_env import host_values, launcher, output
+from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError, Unreachable, UsageError
+from spwn_env.features import secrets
+from spwn_env.model.session import Session
+from spwn_env.model.spec import Mount, Spec
 from spwn_env.providers import Keep, Observation, Plan, Provider
 from spwn_env.providers.docker import container, endpoint, ports
 from spwn_env.providers.docker.box import Box, step_user, steps_can_be_root, steps_may_use_sudo
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.providers.docker.user_image import Image
-from spwn_env.providers.ssh import transport_of
+from spwn_env.providers.process.ssh import transport_of
 from spwn_env.providers.synced import SyncedProvider
-from spwn_env.providers.synced.site import Site
-from spwn_env.spec import Mount, Spec
-from spwn_env.state import Session
+from spwn_env.providers.synced.site import RemotePaths
+from spwn_env.scripts import assignments
 from spwn_env.transports.docker import DockerTransport, VolumeTransport
-from spwn_env.transports.shell import Shell, assignments
+from spwn_env.transports.shell import Shell
+from spwn_env.util import output
 
 if TYPE_CHECKING:
-    from spwn_env.providers.synced.furnish import Facts
+    from spwn_env.features.agents.uploaded import Facts
 
 ROOT = "/var/lib/spwn-env"
 AGENTS = "/run/spwn-env/agents"
@@ -81,8 +84,8 @@ class DockerSyncProvider(SyncedProvider):
     def share_values(self, shell: Shell) -> None:
         self._box().restore_values()
 
-    def site(self, home: str = "") -> Site:
-        return Site(ROOT, self.session.repo.worktree, AGENTS)
+    def site(self, home: str = "") -> RemotePaths:
+        return RemotePaths(ROOT, self.session.repo.worktree, AGENTS)
 
     def inspect_machine(self) -> Observation:
         try:
@@ -94,7 +97,7 @@ class DockerSyncProvider(SyncedProvider):
 
     def create_machine(self) -> None:
         session, spec, box = self.session, self.session.spec, self._box()
-        image, site = box.image(), Site.of(session) or self.site()
+        image, site = box.image(), RemotePaths.of(session) or self.site()
         _require_git(image)
         if spec.cache:
             output.warn("A synced worktree has no setup cache, so `setup.inputs` is not used.")
@@ -106,9 +109,9 @@ class DockerSyncProvider(SyncedProvider):
         new.mounts += self._agent_mounts(image)
         new.mounts += (self._placed(m, image.facts.home) for m in spec.mounts if not m.private)
         if new.entrypoints or new.command:
-            values = launcher.exports(host_values.resolve(session))
-            new.secret_env = {host_values.VARIABLE: values}
-        new.secret_env[host_values.KEPT_VARIABLE] = host_values.packed(session)
+            values = scripts.exports(secrets.resolve(session))
+            new.secret_env = {secrets.VARIABLE: values}
+        new.secret_env[secrets.KEPT_VARIABLE] = secrets.packed(session)
         box.run(new)
         self._own_the_copy()
         if spec.workspace_folder:
@@ -125,7 +128,7 @@ class DockerSyncProvider(SyncedProvider):
             return False
         container.remove(engine, self.session, self.session.name)
         site, box = self.site(), self._box()
-        work = (Site.of(self.session) or site).work
+        work = (RemotePaths.of(self.session) or site).work
         mounts = [self._volume(box, "sync", site.root), self._volume(box, "work", work)]
         bare = container.Container(box.image().tag, mounts=mounts, args=["--network=none"])
         bare.run(engine, self.session, self.session.name)
@@ -144,17 +147,17 @@ class DockerSyncProvider(SyncedProvider):
         if self.session.spec.ssh:
             transport_of(self.session, self.session.spec).disconnect()
 
-    def provide_agents(self, shell: Shell, site: Site, facts: "Facts") -> Mapping[str, str]:
-        from spwn_env.providers.synced import furnish
+    def provide_agents(self, shell: Shell, site: RemotePaths, facts: "Facts") -> Mapping[str, str]:
+        from spwn_env.features.agents import uploaded
 
         shell.start(assignments(root=site.root) + _LINK_AGENT_FOLDERS)
         if self._sees_the_hosts_files(self.session.spec):
             return {Path(m.target).name: m.target for m in self._agent_mounts(self._image)}
         writable = container.mount_flag(replace(AGENTS_VOLUME, read_only=False))
         writer = VolumeTransport(Engine.of(self.session).argv(), self._image.tag, writable)
-        return furnish.send_programs(shell, AGENTS, facts.platform, facts.programs, writer)
+        return uploaded.send_programs(shell, AGENTS, facts.platform, facts.programs, writer)
 
-    def describe_copy(self, site: Site) -> str:
+    def describe_copy(self, site: RemotePaths) -> str:
         machine = f" on {self.session.spec.ssh.host}" if self.session.spec.ssh else ""
         return f"the Docker volume {self.session.name}-work{machine}"
 
@@ -229,12 +232,12 @@ class DockerSyncProvider(SyncedProvider):
         return Mount(name, target, kind="volume")
 
     def _agent_mounts(self, image: Image) -> list[Mount]:
-        from spwn_env.agents import binaries, homes
+        from spwn_env.features.agents import mounted, programs
 
         if not self._sees_the_hosts_files(self.session.spec):
             return [AGENTS_VOLUME]
         facts = image.facts
-        return homes.programs(binaries.Platform(facts.machine, facts.libc), facts.programs)
+        return mounted.program_mounts(programs.Platform(facts.machine, facts.libc), facts.programs)
 
     def _placed(self, mount: Mount, home: str) -> Mount:
         return replace(mount, target=self.site().path_of(self.session, mount.target)).in_home(home)
@@ -257,7 +260,7 @@ def _require_git(image: Image) -> None:
 
 def remote_socket(shell: Shell) -> str:
     """The path of the engine's socket, as the `docker` command there would find it."""
-    found = shell.run(launcher.shell_source("find-engine.sh")).decode(errors="replace").strip()
+    found = shell.run(scripts.source("inside/find-engine.sh")).decode(errors="replace").strip()
     if not found.startswith("/"):
         raise SpwnEnvError(
             f"Your user on {shell.transport.name} has no Docker socket that it may use.",

@@ -7,18 +7,20 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from spwn_env import files, host_values, launcher, output, steps
-from spwn_env.agents import homes, login
-from spwn_env.launcher import RUN_INSIDE, SCRIPTS_INSIDE
-from spwn_env.spec import Mount
-from spwn_env.state import Session, all_sessions
-from spwn_env.workspace import bind, git_settings, tripwire
+from spwn_env.entry import launcher
+from spwn_env.entry.launcher import RUN_INSIDE, SCRIPTS_INSIDE
+from spwn_env.features import secrets, steps
+from spwn_env.features.agents import login, mounted
+from spwn_env.model.session import Session, all_sessions
+from spwn_env.model.spec import Mount
+from spwn_env.util import files, output
+from spwn_env.workspaces import bind, git_settings, guards
 
 # One path that leads to the worktree in every session, for files that record where they were made.
 WORKTREE = f"{SCRIPTS_INSIDE}/worktree"
 
 
-def furnish(
+def provision(
     session: Session, home: str, *, with_agents: bool = True
 ) -> tuple[list[Mount], dict[str, str]]:
     """Make what an isolated environment mounts. Returns the mounts, and variables to go with it."""
@@ -42,12 +44,12 @@ def furnish(
             "This repo borrows objects from another, which git inside cannot see.\n"
             "Run `git repack -a -d` and delete objects/info/alternates, or put it in `mounts`."
         )
-    tripwire.arm(session, layout, git_config, [os.path.join(repo.worktree, n) for n in outputs])
+    guards.arm(session, layout, git_config, [os.path.join(repo.worktree, n) for n in outputs])
 
     env = git_settings.variables(repo, SCRIPTS_INSIDE)
     of_agents: list[Mount] = []
     if with_agents:
-        of_agents, agent_env = homes.furnish(session, home, host_values.resolve(session))
+        of_agents, agent_env = mounted.provision(session, home, secrets.resolve(session))
         env |= agent_env
     ours = [
         Mount(str(session.scripts_dir), SCRIPTS_INSIDE, read_only=True),
@@ -59,15 +61,15 @@ def furnish(
 
 def write_scripts(session: Session, env: Mapping[str, str], *, inside: bool) -> None:
     """`inside`: commands see our folders at the paths of `furnish`, and not at the host's."""
-    scripts = launcher.inside_scripts(
+    texts = launcher.inside_scripts(
         session,
         env,
         worktree=session.repo.worktree,
         run_dir=RUN_INSIDE if inside else str(session.run_dir),
-        path_suffix=homes.BIN_INSIDE if inside else "",
+        path_suffix=mounted.BIN_INSIDE if inside else "",
         memory_limit=str(session.spec.limits.memory or ""),
     )
-    launcher.install_scripts(session, scripts)
+    launcher.install_scripts(session, texts)
 
 
 def launcher_text(session: Session, part: str, **variables: str) -> str:
@@ -75,10 +77,10 @@ def launcher_text(session: Session, part: str, **variables: str) -> str:
     return launcher.script(
         session,
         part,
-        "pane.sh",
+        "host/direct.sh",
         detach=launcher.detach_command(),
-        values=str(host_values.script_path(session)),
-        guards_are_untouched=tripwire.shell_test(session),
+        values=str(secrets.script_path(session)),
+        guards_are_untouched=guards.shell_test(session),
         login_is_shared=login.shell_test() if is_isolated else ":",
         has_agent_folders="yes" if is_isolated else "",
         **variables,
@@ -86,8 +88,8 @@ def launcher_text(session: Session, part: str, **variables: str) -> str:
 
 
 def remove(session: Session) -> None:
-    tripwire.report_changes(session, tripwire.replaced(session))
-    homes.remove(session)
+    guards.report_changes(session, guards.replaced(session))
+    mounted.remove(session)
     if not _worktree_has_other_sessions(session):
         bind.remove_empty_folders(session.repo, session.record.place.get("empty_folders", []))
     files.remove_tree(session.folder / "home")

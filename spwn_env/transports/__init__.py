@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
-from spwn_env import output
 from spwn_env.errors import SpwnEnvError, Unreachable
+from spwn_env.util import output
 
 UPLOAD_SECONDS = 1800
 _INSTALL = (

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from spwn_env import process
 from spwn_env.transports import Transport
+from spwn_env.util import process
 
 
 class DockerTransport(Transport):

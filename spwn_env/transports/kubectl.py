@@ -9,10 +9,11 @@ from typing import Any
 
 import msgspec
 
-from spwn_env import files, output, process
+from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError, Unreachable, UsageError
-from spwn_env.spec import Frozen, Kubernetes
+from spwn_env.model.spec import Frozen, Kubernetes
 from spwn_env.transports import Transport
+from spwn_env.util import output, process
 
 ANSWER_SECONDS = 9
 _INSTALL = "Install it, in a version within one of your cluster's."
@@ -121,7 +122,7 @@ class Cluster(Frozen, frozen=True):
         context, cluster = view["contexts"][0], (view.get("clusters") or [{}])[0]
         if not (server := cluster.get("cluster", {}).get("server")):  # kubectl would try localhost
             raise UsageError(
-                f"The context {context['name']} names no server.", f"Mend {self.kubeconfig}."
+                f"The context {context['name']} names no server.", f"Repair {self.kubeconfig}."
             )
         namespace = context["context"].get("namespace") or "default"
         return Cluster(self.kubectl, self.kubeconfig, context["name"], namespace, server)
@@ -140,7 +141,7 @@ class KubectlTransport(Transport):
         """A command that leads a loopback port here to each port there."""
         routes = (f"{here}:{there}" for there, here in ports.items())
         forward = self._cluster.argv("port-forward", "--address=127.0.0.1", self._pod, *routes)
-        return ["/bin/sh", str(files.PACKAGE / "shell" / "forward.sh"), *forward]
+        return ["/bin/sh", str(scripts.FOLDER / "host/forward.sh"), *forward]
 
     def unreachable(self, why: str) -> Unreachable:
         failure = self._cluster.failure(why)

@@ -3,7 +3,6 @@
 import io
 import os
 import select
-import shlex
 import subprocess
 import time
 from collections import deque
@@ -11,10 +10,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import IO, NoReturn
 
-from spwn_env import output
+from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError
-from spwn_env.launcher import shell_source
+from spwn_env.scripts import assignments
 from spwn_env.transports import Transport
+from spwn_env.util import output
 
 ANSWER_SECONDS = 8  # for a request to be acknowledged
 SILENCE_SECONDS = 900  # for one that is being worked on
@@ -30,10 +30,6 @@ class ScriptFailed(SpwnEnvError):
             "Fix that there, then try again.",
         )
         self.code = code
-
-
-def assignments(**variables: str) -> str:
-    return "".join(f"{name}={shlex.quote(value)}\n" for name, value in variables.items())
 
 
 class Reply:
@@ -72,7 +68,7 @@ class Shell:
         self._in, self._out, self._err = self._child.stdin, self._child.stdout, self._child.stderr
         self._sources = [self._out, self._err]
         os.set_blocking(self._in.fileno(), False)
-        self._write(b"mark='%s'\n%s" % (self._mark, shell_source("serve.sh").encode()))
+        self._write(b"mark='%s'\n%s" % (self._mark, scripts.source("inside/serve.sh").encode()))
         # What comes before the mark is the noise of a login's rc files.
         self._read_to_mark(io.BytesIO(), ANSWER_SECONDS)
 

@@ -13,10 +13,10 @@ from pathlib import Path
 from shlex import join
 from typing import cast
 
-from spwn_env import files, output, process
 from spwn_env.errors import SpwnEnvError, Unreachable
-from spwn_env.spec import Ssh
+from spwn_env.model.spec import Ssh
 from spwn_env.transports import Transport
+from spwn_env.util import files, output, process
 
 _CONNECT_SECONDS = 8
 # These outrank the user's config, which is written for a person at a terminal.

@@ -5,7 +5,7 @@ import json
 import msgspec
 import pytest
 
-from spwn_env.spec import Limits, Mount
+from spwn_env.model.spec import Limits, Mount
 from tests.support import lab
 from tests.support.checkout import Checkout
 from tests.support.user import write

@@ -12,7 +12,8 @@ import uuid
 
 import pytest
 
-from spwn_env import host_values, state
+from spwn_env.features import secrets
+from spwn_env.model.session import Session
 from tests.support import lab, targets
 from tests.support.samples import awkward
 from tests.support.spwn import Spwn
@@ -261,7 +262,7 @@ def test_passed_values_outlast_a_reboot(session):
     folder = session.user.state / "sessions" / session.id
     if (folder / "keeper/pid").exists():
         os.killpg(int((folder / "keeper/pid").read_text()), signal.SIGKILL)
-    host_values.forget(state.Session(folder))
+    secrets.forget(Session(folder))
     assert session.sh('printf %s "$PASSED"') == SECRET
 
 

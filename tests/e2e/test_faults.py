@@ -12,7 +12,8 @@ from contextlib import suppress
 
 import pytest
 
-from spwn_env import host_values, state
+from spwn_env.features import secrets
+from spwn_env.model.session import Session
 from tests.support import lab
 from tests.support.chaos import Chaos, assert_nothing_left
 from tests.support.relay import Relay
@@ -217,7 +218,7 @@ def test_passed_values_outlast_a_reboot(user, spwn, image, repo):
     config = {"image": image, "pass_env": ["TOKEN"]}
     session = spwn.create(user.repo(config, name="other", approve=True), env={"TOKEN": "a 'b'\nc"})
     lab.docker("kill", session.container)
-    host_values.forget(state.Session(user.sessions()[0]))
+    secrets.forget(Session(user.sessions()[0]))
     assert session.sh('echo "$TOKEN"') == "a 'b'\nc"
     lab.docker("rm", "--force", session.container)
     assert session.sh('echo "$TOKEN"') == "a 'b'\nc"

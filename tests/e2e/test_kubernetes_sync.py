@@ -7,8 +7,8 @@ import uuid
 
 import pytest
 
+from spwn_env.model.spec import Kubernetes
 from spwn_env.providers.kubernetes import pods
-from spwn_env.spec import Kubernetes
 from spwn_env.transports.kubectl import Cluster, KubectlTransport
 from tests.e2e.test_sync import *  # noqa: F403
 from tests.support import lab

@@ -6,9 +6,9 @@ import socket
 
 import pytest
 
-from spwn_env.agents.claude import slug
+from spwn_env.features.agents.claude import slug
 from tests.support import lab, network, sshd
-from tests.support.targets.ssh import kill_keeper
+from tests.support.targets.ssh import kill_supervisor
 from tests.support.user import toml, write
 
 
@@ -183,7 +183,7 @@ def test_a_forwarded_port_that_another_program_took_is_moved(user, spwn, request
     session = spwn.create(user.repo(config, approve=True))
     network.serve(session, 8123, "ours")
     old = network.ports(session)["8123"]
-    kill_keeper(session)
+    kill_supervisor(session)
     session.fire("session-created").check()
     assert network.get(network.ports(session)["8123"]) == network.get(old) == "ours"
 

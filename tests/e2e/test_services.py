@@ -2,12 +2,12 @@ import json
 
 import pytest
 
-from spwn_env import host_values
+from spwn_env.features import secrets
+from spwn_env.model.session import Record, Request, Session
+from spwn_env.model.spec import Spec
 from spwn_env.providers.docker.endpoint import Endpoint
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.providers.docker.network import ensure
-from spwn_env.spec import Spec
-from spwn_env.state import Record, Request, Session
 from tests.support import lab, network
 from tests.support.user import write
 
@@ -133,8 +133,8 @@ volumes: {{shared: {{name: fixed}}}}
 
     (own,) = set(user.objects("container", session.id)) - {service(session, "db")}
     lab.docker("kill", own)
-    (name,) = {path.stem for path in host_values.STORE.glob(f"*{session.id[:8]}*")}
-    (host_values.STORE / name).unlink()  # as a reboot does
+    (name,) = {path.stem for path in secrets.STORE.glob(f"*{session.id[:8]}*")}
+    (secrets.STORE / name).unlink()  # as a reboot does
     for host in ("localhost", "db"):
         assert sql(session, "select count(*) from made", host) == "0"
     assert lab.docker("exec", service(session, "db"), "printenv", "TOKEN") == "t0ken-42"

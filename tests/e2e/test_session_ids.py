@@ -13,8 +13,9 @@ WHICH = ["--", "printenv", "SPWN_ENV_SESSION"]
 # Makes a session as the first release did, which kept the links in the state folder's path.
 OLD_UP = """
 import os
-from spwn_env import files, lifecycle, state
-lifecycle.up(state.Session(files.state_dir() / "sessions/one"), state.Request(os.getcwd()))
+from spwn_env import files, lifecycle
+from spwn_env.state import Request, Session
+lifecycle.up(Session(files.state_dir() / "sessions/one"), Request(os.getcwd()))
 """
 
 

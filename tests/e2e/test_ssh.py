@@ -10,13 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from spwn_env import launcher
-from spwn_env.agents import claude
+from spwn_env import scripts
+from spwn_env.features.agents import claude
 from tests.support import lab, sshd
 from tests.support.model_api import DUMMY_KEY
 from tests.support.samples import awkward
 from tests.support.spwn import Spwn
-from tests.support.targets.ssh import folder_of, kill_keeper, name_of
+from tests.support.targets.ssh import folder_of, kill_supervisor, name_of
 from tests.support.user import write
 
 SECRET = "a-secret-4711"
@@ -63,7 +63,7 @@ def session(module_user, servers):
 def wire(servers, user):
     wire = sshd.Wire(servers.ports["devbox"])
     yield wire
-    wire.mend()
+    wire.repair()
     user.close()
     wire.close()
 
@@ -235,7 +235,7 @@ def test_more_panes_than_one_connection_carries(session):
     assert [pane.wait() for pane in panes] == list(range(12))
 
 
-def test_an_open_pane_is_kept_in_step_and_outlives_its_keeper(session):
+def test_an_open_pane_is_kept_in_step_and_outlives_its_supervisor(session):
     rounds = "for n in 1 2; do until [ -e go$n ]; do sleep .1; done; touch went$n; done"
     script = f"echo ready; {rounds}; read -r _; touch z"
     with session.pane("sh", "-c", script) as pane:
@@ -243,7 +243,7 @@ def test_an_open_pane_is_kept_in_step_and_outlives_its_keeper(session):
         for n in 1, 2:
             (session.worktree / f"go{n}").touch()
             lab.eventually((session.worktree / f"went{n}").exists)
-            kill_keeper(session)
+            kill_supervisor(session)
         pane.type("\r")
         assert pane.wait() == 0
     assert (session.worktree / "z").exists()
@@ -281,7 +281,7 @@ def test_a_link_cut_in_the_middle_of_a_sync_costs_no_work(user, servers, wire):
     kept = user.spwn_env("down", session.id, check=False)
     assert kept.returncode == 1 and f"{work} on devbox" in kept.stderr
 
-    wire.mend()
+    wire.repair()
     user.spwn_env("down", session.id)
     expected = user.run("sh", "-c", "sha1sum big*", cwd=session.worktree).stdout
     assert expected.count("\n") == 4 and expected.startswith(result.stdout)
@@ -294,8 +294,8 @@ def test_a_pane_sleeps_through_a_silent_link_and_ends_with_a_dead_one(user, serv
     pane.expect("ready")
     control = Path(control_socket(session))
     wire.is_silent = True
-    lab.eventually(lambda: not control.exists(), "the keeper to give up on the connection")
-    wire.mend()
+    lab.eventually(lambda: not control.exists(), "the supervisor to give up on the connection")
+    wire.repair()
     lab.eventually((session.worktree / "meanwhile").exists)
     pane.type("still here\r")
     pane.expect("still here")
@@ -305,7 +305,7 @@ def test_a_pane_sleeps_through_a_silent_link_and_ends_with_a_dead_one(user, serv
     wire.cut()
     assert run.wait() == 255 and "ended before the command did" in run.text
     assert "sleep 986" in "".join(servers.processes())
-    wire.mend()
+    wire.repair()
     lab.eventually(lambda: "sleep 986" not in "".join(servers.processes()))
 
 
@@ -371,7 +371,7 @@ def test_an_old_copy_of_an_agent_gives_way_to_a_new_one(user, servers):
 
 def test_commands_end_when_the_heartbeat_stays_away(user):
     """The script that waits most of a day there, run here with a tenth of a second for a minute."""
-    scripts = {f"scripts/{name}": launcher.shell_source(name) for name in ("vigil.sh", "reap.sh")}
+    scripts = {f"scripts/{name}": scripts.source(name) for name in ("vigil.sh", "reap.sh")}
     token = f"{uuid.uuid4()}-"
     write(user.root, {**scripts, f"run/{token}open": ""})
     script = f"""SPWN_ENV_PANE={token}open sleep 60 & command=$!

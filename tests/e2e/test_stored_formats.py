@@ -15,10 +15,11 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from spwn_env import files, state
-from spwn_env.hosts.routes import Route
+from spwn_env.integrations.routes import Route
+from spwn_env.model.session import Session as Stored
 from spwn_env.providers.docker.snapshots import Snapshot
-from spwn_env.workspace.sync import ledger
+from spwn_env.util import files
+from spwn_env.workspaces.sync import sync_state
 from tests.support import cluster, lab, sshd
 from tests.support.agent_hosts import WHERE, claude, session_in
 from tests.support.spwn import Session
@@ -42,7 +43,7 @@ def session(request, user, spwn, image):
         "ENDPOINT": lab.endpoint(),
         "DOCKER": user.which("docker"),
         "IMAGE": image,
-        "NAME": state.Session(user.state / "sessions" / ID).name,
+        "NAME": Stored(user.state / "sessions" / ID).name,
         "REPO_KEY": files.digest(str(repo / ".git")),
         "UID": os.getuid(),
         "CACHE": user.cache.parent,
@@ -80,12 +81,12 @@ def opened_whole(opened, path):
 
 
 def test_the_record_opens_whole(session):
-    stored = state.Session(Path(shlex.split(session.values["exec"])[0]).parent)
+    stored = Stored(Path(shlex.split(session.values["exec"])[0]).parent)
     assert stored.load()
     assert opened_whole(stored.record, stored.record_path)
     if "site" in stored.record.place:
         path = stored.folder / "sync/ledger.json"
-        assert opened_whole(ledger.load(path), path)
+        assert opened_whole(sync_state.load(path), path)
 
 
 def test_the_prefix_the_approval_and_the_hooks_still_work(user, session):

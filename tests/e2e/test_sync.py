@@ -11,16 +11,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from spwn_env import scripts
+from spwn_env.entry.supervisor.file_watcher import FileWatcher
 from spwn_env.errors import SpwnEnvError, Unreachable
-from spwn_env.files import PACKAGE
-from spwn_env.launcher import shell_source
-from spwn_env.providers.synced.lookout import Lookout
 from spwn_env.transports.local import LocalTransport
-from spwn_env.workspace.sync import engine
+from spwn_env.workspaces.sync import engine
 from tests.support.pair import Pair, commit, contents, git, new_repo
 from tests.support.user import write
 
-SETUP_BYTES = len(shell_source("serve.sh") + shell_source("sync.sh"))
+SETUP_BYTES = len(scripts.source("inside/serve.sh") + scripts.source("inside/sync.sh"))
 LINES = "".join(f"line {number}\n" for number in range(20))
 FILES = {"a": LINES, "b": "b\n", "src/c": "c\n", ".gitignore": "*.log\nbuild/\n.env\n"}
 
@@ -226,7 +225,7 @@ def test_a_repository_with_little_or_no_past(make_pair, option):
 
 def test_the_watcher_wakes_for_synced_folders_alone(pair):
     (pair.remote / "build").mkdir()
-    lookout, script = Lookout(), str(PACKAGE / "shell/watch.pl")
+    lookout, script = FileWatcher(), str(scripts.FOLDER / "inside/watch.pl")
 
     def wakes(patience):
         lookout.looked()

@@ -6,9 +6,10 @@ import subprocess
 
 import pytest
 
-from spwn_env import approval, config
+from spwn_env import config
+from spwn_env.config import approval
 from spwn_env.errors import UsageError
-from spwn_env.repo import find_repo
+from spwn_env.model.repo import find_repo
 from tests.support.user import write
 
 

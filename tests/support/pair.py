@@ -4,11 +4,11 @@ import os
 import subprocess
 from pathlib import Path
 
-from spwn_env.repo import find_repo
+from spwn_env.model.repo import find_repo
 from spwn_env.transports.local import LocalTransport
 from spwn_env.transports.shell import Shell
-from spwn_env.workspace.sync.end import End
-from spwn_env.workspace.sync.engine import Sync
+from spwn_env.workspaces.sync.engine import Sync
+from spwn_env.workspaces.sync.peer import Peer
 from tests.support.user import write
 
 
@@ -61,7 +61,7 @@ class Pair:
             self.shell = Shell(self.transport)
             self.engine = Sync(
                 find_repo(self.host),
-                End(self.shell, str(self.root / "far/store"), str(self.remote)),
+                Peer(self.shell, str(self.root / "far/store"), str(self.remote)),
                 name="far",
                 folder=self.root / "state",
                 kept=self.kept,

@@ -120,7 +120,7 @@ class Wire:
             with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
 
-    def mend(self):
+    def repair(self):
         self.is_down = self.is_silent = False
 
     def close(self):
@@ -169,11 +169,11 @@ class Wire:
 
 def end_connections(session):
     """As a reboot of the user's machine does."""
-    from spwn_env import state
-    from spwn_env.providers.ssh import transport_of
-    from spwn_env.providers.synced import control
+    from spwn_env.entry.supervisor import client
+    from spwn_env.model.session import Session
+    from spwn_env.providers.process.ssh import transport_of
 
-    stored = state.Session(session.user.state / "sessions" / session.id)
+    stored = Session(session.user.state / "sessions" / session.id)
     assert stored.load()
-    control.stop(stored)
+    client.stop(stored)
     transport_of(stored, stored.spec).disconnect()

@@ -9,7 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from spwn_env import files, state
+from spwn_env.model.session import Session, owner_of
+from spwn_env.util import files
 from tests.support import lab
 
 NAME, EMAIL = "Test User", "user@example.invalid"
@@ -88,7 +89,7 @@ class User:
         self.home, self.bin = self.root / "home", self.root / "bin"
         self.state = self.home / ".local/state/spwn-env"
         self.cache = Path(cache or self.home / ".cache") / "spwn-env"
-        self.owner = state.owner_of(self.state)
+        self.owner = owner_of(self.state)
         # Never unset, or a client would try the machine's default socket.
         self.no_engine = f"unix://{self.root}/no-engine.sock"
         self.env = {
@@ -175,7 +176,7 @@ class User:
         for closer in reversed(self.closers):
             closer()
         for folder in self.sessions():
-            self.run("spwn-env", "down", "--", state.Session(folder).id, check=False)
+            self.run("spwn-env", "down", "--", Session(folder).id, check=False)
         if lab.has_engine() and self.state.exists():
             for kind, flags in ("container", ["-fv"]), ("network", []), ("volume", ["-f"]):
                 if ids := self.objects(kind):

@@ -1,8 +1,9 @@
 import pytest
 
-from spwn_env import approval, config
+from spwn_env import config
+from spwn_env.config import approval
 from spwn_env.errors import SpwnEnvError
-from spwn_env.repo import find_repo
+from spwn_env.model.repo import find_repo
 from tests.support.user import write
 
 REACHING = [

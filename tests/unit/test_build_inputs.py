@@ -1,7 +1,7 @@
 import pytest
 
+from spwn_env.model.spec import Build
 from spwn_env.providers.docker import build_inputs
-from spwn_env.spec import Build
 from tests.support.user import write
 
 FILES = ("a.txt", "b.lock", "src/c.py", "src/deep/d.log", "src/deep/keep.log", ".git/HEAD")

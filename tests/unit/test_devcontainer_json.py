@@ -4,8 +4,9 @@ import subprocess
 import msgspec
 import pytest
 
-from spwn_env import config, env_files, variables
-from spwn_env.spec import Build, Limits, Mount, Step
+from spwn_env import config
+from spwn_env.config import env_files, variables
+from spwn_env.model.spec import Build, Limits, Mount, Step
 
 PATH = ".devcontainer/devcontainer.json"
 CLEAN = """{

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from spwn_env.spec import Build, Cache, Kubernetes, Limits, Mount, Spec, Ssh, Step
+from spwn_env.model.spec import Build, Cache, Kubernetes, Limits, Mount, Spec, Ssh, Step
 from tests.support.user import write
 
 CLEAN = """\

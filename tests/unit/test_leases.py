@@ -3,8 +3,9 @@ import subprocess
 
 import pytest
 
-from spwn_env import files, leases
-from spwn_env.state import Session
+from spwn_env.integrations import leases
+from spwn_env.model.session import Session
+from spwn_env.util import files
 
 
 @pytest.fixture

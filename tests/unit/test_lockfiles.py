@@ -2,7 +2,7 @@ import tomllib
 
 import pytest
 
-from spwn_env.lockfiles import proposal
+from spwn_env.cli.setup_detect import proposal
 
 
 def proposed(folder, *names):

@@ -2,8 +2,8 @@ import pytest
 from msgspec.structs import replace
 
 from spwn_env.errors import UsageError
+from spwn_env.model.spec import Build, Cache, Features, Limits, Mount, Services, Spec
 from spwn_env.providers.kubernetes import manifest
-from spwn_env.spec import Build, Cache, Features, Limits, Mount, Services, Spec
 
 SPEC = Spec(provider="kubernetes", image="debian:12")
 

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from spwn_env import launcher
-from spwn_env.hosts import spwn
-from spwn_env.state import Session
+from spwn_env.entry import launcher
+from spwn_env.integrations import spwn
+from spwn_env.model.session import Session
 from tests.support.samples import awkward
 from tests.support.spwn import Event
 

@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from spwn_env.errors import UsageError
-from spwn_env.hosts import claude, paddock, wave
-from spwn_env.hosts.settings import trigger
+from spwn_env.integrations import claude, paddock, wave
+from spwn_env.integrations.settings import trigger
 
 THEIRS = {"hooks": [{"type": "command", "command": "make check"}]}
 SETTINGS = {"env": {"TOKEN": "s3cret-é"}, "hooks": {"PreToolUse": [THEIRS]}, "n": 1.50}

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from spwn_env.agents import CLAUDE, login
+from spwn_env.features.agents import CLAUDE, login
 
 
 @pytest.fixture

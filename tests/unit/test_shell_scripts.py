@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from spwn_env import files
+from spwn_env.util import files
 
 SCRIPTS = sorted(files.PACKAGE.rglob("*.sh"))
 CLOSES = r"(?<!\w)[3-9][<>]&-"
@@ -37,7 +37,7 @@ def test_no_script_has_a_known_fault():
         """sh -c 'echo $$ >&4 && exec "$@" 4>&-' sh""",
         '(exec "$@" 2>&9 9>&-)',
         'eval "$client" </dev/null 4>&-',
-        "call keeper 5<&-",
+        "call supervisor 5<&-",
         "{ client; } 2>/dev/null 4>&-",
     ],
 )

@@ -7,16 +7,17 @@ from typing import Any
 
 import msgspec
 
-from spwn_env import host_values, launcher, steps
+from spwn_env import scripts
 from spwn_env.errors import Lost, SpwnEnvError, UsageError
+from spwn_env.features import secrets, steps
+from spwn_env.model.session import Session
+from spwn_env.model.spec import DEFAULT_PIDS, Mount, Spec
 from spwn_env.providers import Observation, Plan
 from spwn_env.providers.docker import container, sources, user_image
 from spwn_env.providers.docker.container import Container
 from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.providers.docker.user_image import Facts, Image
-from spwn_env.spec import DEFAULT_PIDS, Mount, Spec
-from spwn_env.state import Session
-from spwn_env.workspace import bind
+from spwn_env.workspaces import bind
 
 _SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -40,19 +41,19 @@ class Box:
             )
         base = self._fetch_base(spec)
         metadata = (base["Config"].get("Labels") or {}).get("devcontainer.metadata", "")
-        made_from = {"image": base["Id"]}
+        fingerprints = {"image": base["Id"]}
         if spec.services:
-            from spwn_env.providers.docker import surroundings
+            from spwn_env.providers.docker import sidecars
 
-            made_from |= surroundings.plan(self.engine, self.session, spec)
-        return Plan(spec, made_from, metadata)
+            fingerprints |= sidecars.plan(self.engine, self.session, spec)
+        return Plan(spec, fingerprints, metadata)
 
     def check(self) -> Image:
         image = self.image()
         for mount in self.session.spec.mounts:
             bind.require_source(mount)
-        if surroundings := self._surroundings():
-            surroundings.check(self.session)
+        if sidecars := self._sidecars():
+            sidecars.check(self.session)
         return image
 
     def volumes(self) -> list[str]:
@@ -60,25 +61,27 @@ class Box:
         return [each["Name"] for each in found if each["Name"].startswith(f"{self.name}_")]
 
     def logs(self) -> str:
-        surroundings = self._surroundings()
-        return surroundings.logs(self.engine, self.session) if surroundings else ""
+        sidecars = self._sidecars()
+        return sidecars.logs(self.engine, self.session) if sidecars else ""
 
     def restore_values(self) -> Any:
         """After a reboot only the container has the host's values. Returns the container."""
         found = self.find()
         for entry in found["Config"]["Env"] if found else ():
             name, _, value = entry.partition("=")
-            if name == host_values.KEPT_VARIABLE:
-                host_values.restore(self.session, value)
+            if name == secrets.KEPT_VARIABLE:
+                secrets.restore(self.session, value)
         return found
 
     def image(self) -> Image:
         """The planned image, with the host's uid as a user."""
-        spec, made_from = self.session.spec, self.session.record.made_from
-        if found := user_image.find(self.engine, user_image.tag_for(made_from["image"], spec.user)):
+        spec, fingerprints = self.session.spec, self.session.record.fingerprints
+        if found := user_image.find(
+            self.engine, user_image.tag_for(fingerprints["image"], spec.user)
+        ):
             return found
-        base = self.engine.inspect("images", made_from["image"]) or self._fetch_base(spec)
-        made_from["image"] = base["Id"]
+        base = self.engine.inspect("images", fingerprints["image"]) or self._fetch_base(spec)
+        fingerprints["image"] = base["Id"]
         return user_image.derive(self.engine, self.session, base, spec.user)
 
     def describe(self, image: Image) -> Container:
@@ -105,16 +108,16 @@ class Box:
         return new
 
     def run(self, new: Container, *, recoverable: bool = True) -> None:
-        if surroundings := self._surroundings():
-            surroundings.attach(self.engine, self.session, new)
+        if sidecars := self._sidecars():
+            sidecars.attach(self.engine, self.session, new)
         if recoverable:
             record = msgspec.structs.replace(self.session.record, stage="created", was_ready=True)
             if len(label := container.as_label(record)) < 60_000:  # Docker's longest line
                 new.record = label
         new.run(self.engine, self.session, self.name)
         sources.note(self.session, new.mounts)
-        if surroundings:
-            surroundings.started(self.engine, self.session)
+        if sidecars:
+            sidecars.started(self.engine, self.session)
 
     def find(self) -> Any:
         return container.find(self.engine, self.session, self.name)
@@ -129,8 +132,8 @@ class Box:
         if state["Status"] != "running":
             starved = "was killed for lack of memory (raise limits.memory)"
             return Observation("stopped", starved if state.get("OOMKilled") else "was stopped")
-        surroundings = self._surroundings()
-        if problem := surroundings and surroundings.problem(self.engine, self.session, found):
+        sidecars = self._sidecars()
+        if problem := sidecars and sidecars.problem(self.engine, self.session, found):
             # A service that would not start waits for the next `up`, and commands do not.
             has_failed = "service" in problem and "services" in steps.failures(self.session)
             return Observation("running" if has_failed else "stopped", problem)
@@ -144,8 +147,8 @@ class Box:
         state = found["State"]["Status"]
         if state == "paused":
             self.engine.api("POST", f"/containers/{self.name}/unpause")
-        if surroundings := self._surroundings():
-            surroundings.mend(self.engine, self.session)
+        if sidecars := self._sidecars():
+            sidecars.repair(self.engine, self.session)
         if is_fresh := restart or state not in ("running", "paused"):
             try:
                 with sources.stand_ins(self.session, found, mounts):
@@ -153,15 +156,15 @@ class Box:
                         raise Lost("something that it needs is gone", "Try again.")
             except EngineError as error:  # such as a port that is taken
                 raise Lost(error.cause, error.remedy) from None
-        if surroundings:
-            surroundings.started(self.engine, self.session)
+        if sidecars:
+            sidecars.started(self.engine, self.session)
         return is_fresh
 
     def remove(self, *, keep_data: bool) -> None:
         for name in (self.name, user_image.helper_name(self.session)):
             container.remove(self.engine, self.session, name)
-        if surroundings := self._surroundings():
-            surroundings.remove(self.engine, self.session, keep_data)
+        if sidecars := self._sidecars():
+            sidecars.remove(self.engine, self.session, keep_data)
         # An earlier config may have had services that this one lacks.
         if not keep_data:
             container.remove_all(self.engine, self.name)
@@ -176,7 +179,7 @@ class Box:
 
     def link(self, path: str, worktree: str, user: str) -> None:
         """Make `path` lead to the worktree. A link, unlike a second mount, shares its guards."""
-        script = launcher.shell_source("second-path.sh")
+        script = scripts.source("inside/second-path.sh")
         repo, paths = self.session.repo, [path.rstrip("/")]
         if paths[0] == f"/workspaces/{os.path.basename(repo.worktree)}":
             paths.append(f"/workspaces/{os.path.basename(repo.main)}")  # as scripts spell it out
@@ -200,7 +203,7 @@ class Box:
             env["IS_SANDBOX"] = "1"  # or Claude refuses --dangerously-skip-permissions as root
         if spec.late_env:
             self.session.record.place["container_env"] = {**of_image, **env, **spec.env}
-        return {**env, **host_values.literal(spec, {**of_image, **env})}
+        return {**env, **secrets.literal(spec, {**of_image, **env})}
 
     def _image_env(self, image: Image) -> dict[str, str]:
         config = (self.engine.inspect("images", image.tag) or {}).get("Config", {})
@@ -208,7 +211,7 @@ class Box:
         return {name: value for name, _, value in entries}
 
     def _base_config(self) -> Any:
-        base = self.engine.inspect("images", self.session.record.made_from["image"])
+        base = self.engine.inspect("images", self.session.record.fingerprints["image"])
         return base["Config"] if base else {}
 
     def _add_own_command(self, new: Container) -> None:
@@ -234,14 +237,13 @@ class Box:
             return found
         raise SpwnEnvError(f"The image {reference} is gone after its pull.", "Try again.")
 
-    def _surroundings(self) -> ModuleType | None:
+    def _sidecars(self) -> ModuleType | None:
         spec = self.session.spec
         has_more = "routes" in self.session.record.place or any(m.private for m in spec.mounts)
         if not (spec.ports or spec.services or spec.allow is not None or has_more):
             return None
-        from spwn_env.providers.docker import surroundings
 
-        return surroundings
+        return sidecars
 
 
 def step_user(spec: Spec, facts: Facts) -> str:

@@ -4,13 +4,15 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from spwn_env import files, host_values, output, process, state, variables
+from spwn_env.config import variables
 from spwn_env.errors import SpwnEnvError
+from spwn_env.features import secrets
+from spwn_env.model.session import Session, loaded_sessions, owner_of
+from spwn_env.model.spec import Build, Spec
 from spwn_env.providers.docker import build_inputs, progress
 from spwn_env.providers.docker.container import CACHE_LABEL
 from spwn_env.providers.docker.engine import Engine, EngineError
-from spwn_env.spec import Build, Spec
-from spwn_env.state import Session
+from spwn_env.util import files, output, process
 
 _SERIES_LABEL = "spwn-env.series"  # the same on each build of one image
 _KINDS = ("build", "features", "default", "proxy")
@@ -33,9 +35,9 @@ def image_for(engine: Engine, session: Session, spec: Spec) -> str:
         image = spec.image or own_image(engine, session, "default")
     if not spec.features:
         return image
-    from spwn_env.providers.docker import features
+    from spwn_env.providers.docker import devcontainer_features
 
-    return features.added_to(engine, session, spec, image)
+    return devcontainer_features.added_to(engine, session, spec, image)
 
 
 def own_image(engine: Engine, session: Session, name: str) -> str:
@@ -48,7 +50,7 @@ def own_image(engine: Engine, session: Session, name: str) -> str:
 
 def built(engine: Engine, session: Session, spec: Spec, build: Build, what: str) -> str:
     dockerfile = build_inputs.Dockerfile(build)
-    host = host_values.known(session, spec) if spec.host_names else {}
+    host = secrets.known(session, spec) if spec.host_names else {}
     args = {name: variables.expand_host(text, host) for name, text in build.args.items()}
     bases = [_if_local(engine, name) for name in dockerfile.bases(args)]
     copies_more = any(base and base["Config"].get("OnBuild") for base in bases)
@@ -100,9 +102,9 @@ def labels(session: Session, kind: str, what: str) -> list[str]:
 
 def unused_images(engine: Engine) -> list[str]:
     """The tags of this user's builds that a newer one has replaced, and that no session needs."""
-    records = [each.record for each in state.loaded_sessions()]
-    needed = {image for record in records for image in record.made_from.values()}
-    owner = f"spwn-env.owner={state.owner_of(files.state_dir())}"
+    records = [each.record for each in loaded_sessions()]
+    needed = {image for record in records for image in record.fingerprints.values()}
+    owner = f"spwn-env.owner={owner_of(files.state_dir())}"
     seen, unused = set(), []
     listed = engine.labelled("images", owner, _SERIES_LABEL)
     for image in sorted(listed, key=lambda each: -each["Created"]):

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import msgspec
 
-from spwn_env import files
 from spwn_env.errors import UsageError
-from spwn_env.spec import Build
+from spwn_env.model.spec import Build
+from spwn_env.util import files
 
 EVERYTHING = (".",)
 

@@ -14,17 +14,19 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import replace
 
-from spwn_env import files, host_values, launcher, output, process, steps
+from spwn_env import scripts
 from spwn_env.errors import SetupFailed, UsageError
+from spwn_env.features import secrets, steps
+from spwn_env.model.repo import Repo
+from spwn_env.model.session import Session
+from spwn_env.model.spec import Cache, Mount
 from spwn_env.providers.docker import container, outputs, snapshots, user_image
 from spwn_env.providers.docker.box import steps_can_be_root
 from spwn_env.providers.docker.engine import EngineError
 from spwn_env.providers.docker.snapshots import Snapshot
 from spwn_env.providers.docker.user_image import Image
 from spwn_env.providers.shared_files import WORKTREE
-from spwn_env.repo import Repo
-from spwn_env.spec import Cache, Mount
-from spwn_env.state import Session
+from spwn_env.util import files, output, process
 
 if TYPE_CHECKING:
     from spwn_env.providers.docker.provider import DockerProvider
@@ -103,7 +105,7 @@ def _run_on_overlays(
     possible = outputs.can_overlay(image.facts.rootless, snapshot.folder, own)
     if not (targets and possible) or ignored.exists():
         return False
-    new = provider.furnish(image)
+    new = provider.provision(image)
     for index, target in targets.items():
         cached = snapshot.output(index)
         new.args.append(outputs.overlay(cached, own / str(index), target, session.labels))
@@ -132,7 +134,7 @@ def _run_on_copies(
 
     # The engine syncs its files to disk, and after a copy that waits for all of the copy. So the
     # container comes first, unless it starts a program that may need the outputs.
-    new = provider.furnish(image)
+    new = provider.provision(image)
     if needs_outputs := new.entrypoints or new.command:
         fill()
     provider.run(new, *copies)
@@ -166,7 +168,7 @@ def _make(
 
 def _set_up(provider: "DockerProvider", base: Image, snapshot: Snapshot) -> None:
     session, worktree = provider.session, provider.session.repo.worktree
-    new = provider.furnish(base, with_agents=False)
+    new = provider.provision(base, with_agents=False)
     for index, target in enumerate(_targets(session)):
         snapshot.output(index).mkdir()
         new.mounts.append(Mount(str(snapshot.output(index)), target))
@@ -198,15 +200,15 @@ def _commit(provider: "DockerProvider", base: Image, snapshot: Snapshot) -> Imag
 
 def _file_with_a_secret(provider: "DockerProvider", base: Image) -> str | None:
     session, box = provider.session, provider.box
-    if not (secrets := host_values.secrets(session)):
+    if not (values := secrets.secrets(session)):
         return None
     changes = box.engine.api("GET", f"/containers/{box.name}/changes") or []
     listed = "".join(f"{change['Path']}\0" for change in changes)
     found = box.sh(
         "0" if steps_can_be_root(session.spec, base.facts) else base.facts.user,
-        launcher.shell_source("find-values.sh"),
+        scripts.source("inside/find-values.sh"),
         *_targets(session),
-        input=os.fsencode("\n".join([*secrets, "", listed])),
+        input=os.fsencode("\n".join([*values, "", listed])),
     )
     return os.fsdecode(found).partition("\n")[0] or None
 
@@ -217,7 +219,7 @@ def _key(session: Session, base: Image, engine: str) -> str:
         (step.commands, _portable(session, step.cwd or session.repo.worktree))
         for step in steps.named(spec, steps.CACHEABLE).values()
     ]
-    variables = (spec.env, spec.late_env, host_values.resolve(session, agents=False))
+    variables = (spec.env, spec.late_env, secrets.resolve(session, agents=False))
     setting = (spec.allow, spec.ports, spec.run_args, spec.user, cache.outputs)
     # By repo, so that a repo that the user does not trust cannot fill the cache for another.
     where = (session.repo.common_dir, engine, str(files.cache_dir()))
@@ -226,8 +228,8 @@ def _key(session: Session, base: Image, engine: str) -> str:
 
 
 def _note_inputs(session: Session) -> str:
-    session.record.made_from["setup inputs"] = inputs_digest(session.repo, _cache(session))
-    return session.record.made_from["setup inputs"]
+    session.record.fingerprints["setup inputs"] = inputs_digest(session.repo, _cache(session))
+    return session.record.fingerprints["setup inputs"]
 
 
 def _portable(session: Session, folder: str) -> str:

@@ -7,12 +7,12 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from spwn_env import files
 from spwn_env.errors import SpwnEnvError
+from spwn_env.model.session import Session
+from spwn_env.model.spec import Mount
 from spwn_env.providers.docker import direct
 from spwn_env.providers.docker.engine import Engine, EngineError
-from spwn_env.spec import Mount
-from spwn_env.state import Session
+from spwn_env.util import files
 
 NAME_LABEL = "spwn-env.name"
 RECORD_LABEL = "spwn-env.record"

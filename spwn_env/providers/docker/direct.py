@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from spwn_env.model.spec import Mount
 from spwn_env.providers.docker.engine import Engine, EngineError
-from spwn_env.spec import Mount
 
 
 def settings(args: Sequence[str], mounts: Sequence[Mount]) -> dict[str, Any] | None:

@@ -17,11 +17,11 @@ from urllib.parse import quote
 
 import msgspec
 
-from spwn_env import output, process
 from spwn_env.errors import SpwnEnvError, Unreachable
+from spwn_env.model.session import Session
 from spwn_env.providers.docker import endpoint, replies
 from spwn_env.providers.docker.endpoint import Endpoint
-from spwn_env.state import Session
+from spwn_env.util import output, process
 
 if TYPE_CHECKING:
     import docker

@@ -4,11 +4,11 @@ import os
 from ipaddress import IPv4Network
 from typing import Any
 
-from spwn_env import files
 from spwn_env.errors import SpwnEnvError, UsageError
+from spwn_env.model.session import Session
 from spwn_env.providers.docker.container import NAME_LABEL
 from spwn_env.providers.docker.engine import Engine, EngineError
-from spwn_env.state import Session
+from spwn_env.util import files
 
 # Docker's own pools are cut into about 30 large networks, so we cut small ones from another range.
 _POOL_VARIABLE, _POOL, _PREFIX = "SPWN_ENV_SUBNETS", "10.231.0.0/16", 26

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from spwn_env import files, process
 from spwn_env.errors import SpwnEnvError
+from spwn_env.model.spec import Mount
 from spwn_env.providers.docker.container import mount_flag
-from spwn_env.spec import Mount
+from spwn_env.util import files, process
 
 
 def can_overlay(rootless: bool, *paths: Path) -> bool:

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Sequence
 
-from spwn_env import process
+from spwn_env.model.repo import Repo
+from spwn_env.model.session import Session
+from spwn_env.model.spec import Mount
 from spwn_env.providers.docker import container, user_image
 from spwn_env.providers.docker.container import Container
 from spwn_env.providers.docker.engine import Engine
-from spwn_env.repo import Repo
-from spwn_env.spec import Mount
-from spwn_env.state import Session
+from spwn_env.util import process
 
 
 def reclaim(

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from spwn_env import files, launcher, output, state
+from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError
+from spwn_env.model.session import Session, loaded_sessions
 from spwn_env.providers.docker import user_image
 from spwn_env.providers.docker.engine import Engine
-from spwn_env.state import Session
+from spwn_env.util import files, output
 
 RELAY = "spwn-env-relay"  # in the command line of each of its processes
 # Docker's own choice would change at each start. These are below the kernel's ephemeral ports.
@@ -93,9 +94,9 @@ def started(engine: Engine, session: Session) -> None:
         return
     program = session.record.place["relay"]
     if program.endswith("perl"):
-        command = [program, "-e", launcher.shell_source("relay.pl"), RELAY]
+        command = [program, "-e", scripts.source("inside/relay.pl"), RELAY]
     else:
-        command = ["/bin/sh", "-c", launcher.shell_source("relay.sh"), RELAY, program]
+        command = ["/bin/sh", "-c", scripts.source("inside/relay.sh"), RELAY, program]
     for route in routes(session):
         host, _, port = route.name.rpartition(":")
         command.append(f"{route.inside}:{host or 'localhost'}:{port}")
@@ -110,7 +111,7 @@ def _relay_in(engine: Engine, image: str) -> str | None:
 
 def _of_other_sessions(session: Session) -> set[int]:
     """A stopped session holds no port, but wants its own back."""
-    others = (each for each in state.loaded_sessions() if each.folder != session.folder)
+    others = (each for each in loaded_sessions() if each.folder != session.folder)
     return {route.outside for each in others for route in routes(each)}
 
 

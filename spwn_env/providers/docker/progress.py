@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from spwn_env import output
+from spwn_env.util import output
 
 Show = Callable[[int, int, str], None]  # how much is done, of how much, and that in words
 

@@ -8,19 +8,21 @@ from shlex import join
 
 import msgspec
 
-from spwn_env import files, host_values, launcher, output, steps
-from spwn_env.agents import claude, homes, login
-from spwn_env.agents.binaries import Platform
+from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError
+from spwn_env.features import secrets, steps
+from spwn_env.features.agents import claude, login, mounted
+from spwn_env.features.agents.programs import Platform
+from spwn_env.model.session import Session
+from spwn_env.model.spec import Mount, Spec
 from spwn_env.providers import Keep, Observation, Plan, Provider, shared_files
 from spwn_env.providers.docker import sources, user_image
 from spwn_env.providers.docker.box import Box, step_user, steps_can_be_root, steps_may_use_sudo
 from spwn_env.providers.docker.container import Container
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.providers.docker.user_image import Image
-from spwn_env.spec import Mount, Spec
-from spwn_env.state import Session
-from spwn_env.workspace import bind, tripwire
+from spwn_env.util import files, output
+from spwn_env.workspaces import bind, guards
 
 
 class DockerProvider(Provider):
@@ -39,7 +41,7 @@ class DockerProvider(Provider):
         from spwn_env.providers.docker.cached_setup import inputs_digest
 
         inputs = inputs_digest(self.session.repo, spec.cache)
-        return plan._replace(made_from={**plan.made_from, "setup inputs": inputs})
+        return plan._replace(fingerprints={**plan.fingerprints, "setup inputs": inputs})
 
     def check(self) -> None:
         self.box.check()
@@ -59,15 +61,15 @@ class DockerProvider(Provider):
 
     def create(self) -> None:
         session, spec = self.session, self.session.spec
-        tripwire.report_changes(session, tripwire.replaced(session))
+        guards.report_changes(session, guards.replaced(session))
         image = self.box.image()
         if steps.is_cached(spec):
             from spwn_env.providers.docker import cached_setup
 
             image = cached_setup.create(self, image)
         else:
-            self.run(self.furnish(image))
-        homes.warn_of_gaps(host_values.resolve(session))
+            self.run(self.provision(image))
+        mounted.warn_of_gaps(secrets.resolve(session))
         if "bash" not in image.facts.programs and claude.is_used():
             output.warn("The image has no bash, which Claude's Bash tool needs. Install it there.")
 
@@ -75,28 +77,28 @@ class DockerProvider(Provider):
         session, found = self.session, self.box.restore_values()
         is_running = bool(found and found["State"]["Running"])
         restart = self._folders_were_replaced() or bool(
-            (tripwire.touched(session) or self._dead_folders())
+            (guards.touched(session) or self._dead_folders())
             and self.box.inspect().status == "running"
             and self._is_idle()
         )
         mounts = []
         if restart or not is_running:
-            tripwire.report_changes(session, tripwire.replaced(session))
+            guards.report_changes(session, guards.replaced(session))
             if self._lost_snapshot():
                 from spwn_env.providers.docker import cached_setup
 
                 cached_setup.do_without_snapshot(session)
-            mounts = self.furnish(self._image).mounts  # which makes our own sources again
+            mounts = self.provision(self._image).mounts  # which makes our own sources again
             self._make_mounts([m for m in mounts if m.kind != "bind" or os.path.exists(m.source)])
         self.box.start(mounts, restart=restart)
 
     def refresh(self) -> str | None:
         session = self.session
         self.box.restore_values()
-        host_values.publish(session, self._values())
+        secrets.publish(session, self._values())
         login.share_all()
-        if not all(map(os.path.exists, homes.markers(session))):
-            homes.furnish(session, self._image.facts.home, host_values.resolve(session))
+        if not all(map(os.path.exists, mounted.markers(session))):
+            mounted.provision(session, self._image.facts.home, secrets.resolve(session))
         if dead := self._dead_folders():
             if self._is_idle():
                 return f"lost {dead[0]}, which was deleted on the host"
@@ -104,14 +106,14 @@ class DockerProvider(Provider):
                 f"{dead[0]} was deleted on the host, so the session has an empty, dead folder.\n"
                 "It comes back at the first command after all else inside has ended."
             )
-        tripwire.forget_gone(session)
-        exposed = tripwire.touched(session)
+        guards.forget_gone(session)
+        exposed = guards.touched(session)
         if exposed:
             table = self.box.sh(self._image.facts.user, "cat /proc/self/mountinfo")
-            exposed = tripwire.unmounted(exposed, os.fsdecode(table))
-        tripwire.report_changes(session, exposed)
+            exposed = guards.unmounted(exposed, os.fsdecode(table))
+        guards.report_changes(session, exposed)
         if not exposed:
-            tripwire.settle(session)
+            guards.settle(session)
         elif self._is_idle():
             return f"lost its mount on {exposed[0]}, which the host replaced"
         elif session.record.place["guards"].get("exposed") != exposed:
@@ -149,7 +151,9 @@ class DockerProvider(Provider):
         self.box.remove(keep_data=keep != "nothing")
         if keep == "all":
             return
-        tag = session.record.place.get("image", {}).get("tag") or session.record.made_from["image"]
+        tag = (
+            session.record.place.get("image", {}).get("tag") or session.record.fingerprints["image"]
+        )
         with suppress(OSError):
             files.remove_tree(session.folder / "outputs")
         ours = [str(session.run_dir), str(session.folder / "outputs")]
@@ -159,12 +163,12 @@ class DockerProvider(Provider):
     def launcher(self) -> str:
         session, facts = self.session, self._image.facts
         may_sudo = steps_may_use_sudo(session.spec, facts)
-        watched = [*map(str, homes.markers(session)), *self._snapshot_folders()]
+        watched = [*map(str, mounted.markers(session)), *self._snapshot_folders()]
         test = "false" if self._dead_folders() else sources.shell_test(watched)
         session.record.place.setdefault("guards", {})["sources"] = test
         return shared_files.launcher_text(
             session,
-            "docker.sh",
+            "host/docker.sh",
             engine=f"Docker at {self.box.engine.endpoint.host}",
             docker=join(self.box.engine.argv()),
             container=self.box.name,
@@ -173,13 +177,13 @@ class DockerProvider(Provider):
             setpriv=facts.programs["setpriv"] if may_sudo else "",
         )
 
-    def furnish(self, image: Image, *, with_agents: bool = True) -> Container:
+    def provision(self, image: Image, *, with_agents: bool = True) -> Container:
         """Make all that is to be mounted, and describe the container."""
         session, facts = self.session, image.facts
         new = self.box.describe(image)
-        new.mounts, env = shared_files.furnish(session, facts.home, with_agents=with_agents)
+        new.mounts, env = shared_files.provision(session, facts.home, with_agents=with_agents)
         if with_agents:
-            programs = homes.programs(Platform(facts.machine, facts.libc), facts.programs)
+            programs = mounted.program_mounts(Platform(facts.machine, facts.libc), facts.programs)
             new.mounts += programs
             env |= {"DISABLE_AUTOUPDATER": "1"} if programs else {}
         session.record.place["env"] = env
@@ -188,9 +192,9 @@ class DockerProvider(Provider):
         self._write_scripts(image)
         if with_agents:
             values = self._values()
-            host_values.publish(session, values)
-            new.secret_env[host_values.VARIABLE] = launcher.exports(values)
-            new.secret_env[host_values.KEPT_VARIABLE] = host_values.packed(session)
+            secrets.publish(session, values)
+            new.secret_env[secrets.VARIABLE] = scripts.exports(values)
+            new.secret_env[secrets.KEPT_VARIABLE] = secrets.packed(session)
         return new
 
     def run(self, new: Container, *extra: Mount, recoverable: bool = True) -> None:
@@ -203,7 +207,7 @@ class DockerProvider(Provider):
 
     def _make_mounts(self, mounts: list[Mount]) -> None:
         bind.make_mount_points(mounts)
-        tripwire.settle(self.session)
+        guards.settle(self.session)
 
     def _write_scripts(self, image: Image) -> None:
         session = self.session
@@ -232,7 +236,7 @@ class DockerProvider(Provider):
         return [folder for folder in self._snapshot_folders() if not os.path.isdir(folder)]
 
     def _values(self) -> dict[str, str]:
-        return host_values.resolve(self.session, self.session.record.place.get("container_env"))
+        return secrets.resolve(self.session, self.session.record.place.get("container_env"))
 
     @property
     def _image(self) -> Image:

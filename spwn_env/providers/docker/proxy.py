@@ -5,9 +5,9 @@ import time
 from collections import Counter
 
 from spwn_env.errors import SpwnEnvError
+from spwn_env.model.session import Session
 from spwn_env.providers.docker import build, container, network, ports
 from spwn_env.providers.docker.engine import Engine
-from spwn_env.state import Session
 
 _ALIAS, _PORT = "spwn-env-proxy", 3128
 _CONFINED = (

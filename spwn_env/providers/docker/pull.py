@@ -10,10 +10,10 @@ from typing import Any
 import tenacity
 from docker.errors import DockerException
 
-from spwn_env import output
 from spwn_env.errors import SpwnEnvError
 from spwn_env.providers.docker import progress
 from spwn_env.providers.docker.engine import Engine
+from spwn_env.util import output
 
 _LASTING = "not found|[a-z] unknown|denied|unauthorized|auth|invalid|no matching|x509|no space"
 _STALLED_SECONDS = 300

@@ -2,9 +2,9 @@
 
 from binascii import a2b_base64
 
+from spwn_env.model.session import Session
 from spwn_env.providers.docker import container
 from spwn_env.providers.docker.engine import Engine
-from spwn_env.state import Session
 
 
 def read_label(session: Session, engine: Engine | None = None) -> bool:

@@ -8,12 +8,13 @@ from typing import Any
 
 import msgspec
 
-from spwn_env import files, host_values, output, process
 from spwn_env.errors import SetupFailed, UsageError
+from spwn_env.features import secrets
+from spwn_env.model.session import Session
+from spwn_env.model.spec import JOB_LABEL, Spec
 from spwn_env.providers.docker import build, container, network, proxy, volumes
 from spwn_env.providers.docker.engine import Engine
-from spwn_env.spec import JOB_LABEL, Spec
-from spwn_env.state import Session
+from spwn_env.util import files, output, process
 
 _SERVICE_LABEL = "com.docker.compose.service"
 _NETWORK_LABEL = "spwn-env.network"
@@ -108,7 +109,7 @@ def _project(engine: Engine, session: Session, own_id: str) -> dict[str, Any]:
     # A changed label makes Compose replace a container, as it must when its network is new.
     labels = {**session.labels, _NETWORK_LABEL: network.ensure(engine, session)["Id"]}
     for name, service in project["services"].items():
-        planned = session.record.made_from.get(_what(name))
+        planned = session.record.fingerprints.get(_what(name))
         image = (planned and engine.inspect("images", planned)) or _fetch(
             engine, session, spec, name
         )
@@ -157,7 +158,7 @@ def _prepare_mounts(
 
 
 def _compose_up(engine: Engine, session: Session, project: dict[str, Any]) -> process.Outcome:
-    known = host_values.known(session, session.spec)
+    known = secrets.known(session, session.spec)
     text = msgspec.json.encode(project).decode().replace("$", "$$")
     names = [name for name in session.spec.host_names if name in text]
     for name in names:  # Compose fills these in, so the file holds no secret

@@ -2,11 +2,11 @@
 
 import os
 
+from spwn_env.model.repo import find_repo
+from spwn_env.model.session import Session
 from spwn_env.providers.docker import container
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.providers.docker.ownership import reclaim
-from spwn_env.repo import find_repo
-from spwn_env.state import Session
 
 
 def remove(name: str) -> bool:

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import msgspec
 
-from spwn_env import files
 from spwn_env.errors import SpwnEnvError
 from spwn_env.providers.docker.endpoint import Endpoint
 from spwn_env.providers.docker.engine import Engine
+from spwn_env.util import files
 
 VERSION = 1
 MAX_IDLE_SECONDS = 14 * 86400

@@ -7,9 +7,9 @@ from pathlib import Path
 from shlex import quote
 from typing import Any
 
-from spwn_env import output
-from spwn_env.spec import Mount
-from spwn_env.state import Session
+from spwn_env.model.session import Session
+from spwn_env.model.spec import Mount
+from spwn_env.util import output
 
 
 def note(session: Session, mounts: Iterable[Mount]) -> None:

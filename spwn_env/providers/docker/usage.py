@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from spwn_env.errors import SpwnEnvError
+from spwn_env.model.session import Session
 from spwn_env.providers.docker.engine import Engine
-from spwn_env.state import Session
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _SAMPLE_SECONDS = 0.1

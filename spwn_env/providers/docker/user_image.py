@@ -6,13 +6,14 @@ from typing import Any
 
 import msgspec
 
-from spwn_env import files, launcher
+from spwn_env import scripts
 from spwn_env.errors import UsageError
-from spwn_env.probe import parse
+from spwn_env.model.session import Session
+from spwn_env.model.system import parse
 from spwn_env.providers.docker import container
 from spwn_env.providers.docker.container import CACHE_LABEL, Container
 from spwn_env.providers.docker.engine import Engine, EngineError
-from spwn_env.state import Session
+from spwn_env.util import files
 
 FACTS_LABEL = "spwn-env.facts"
 BASE_LABEL = "spwn-env.base"
@@ -45,8 +46,8 @@ def find(engine: Engine, tag: str) -> Image | None:
 
 
 def tag_for(base_id: str, user: str | None) -> str:
-    scripts = map(launcher.shell_source, ("adopt-user.sh", "probe.sh"))
-    key = files.digest(base_id, user or "", f"{os.getuid()}:{os.getgid()}", *scripts)
+    texts = map(scripts.source, ("image/adopt-user.sh", "inside/probe.sh"))
+    key = files.digest(base_id, user or "", f"{os.getuid()}:{os.getgid()}", *texts)
     return f"spwn-env/user:{key}"
 
 
@@ -62,7 +63,7 @@ def helper_name(session: Session) -> str:
 
 def probe(engine: Engine, name: str, facts: Facts) -> Facts:
     """`facts`, with what a running container has now."""
-    script = launcher.shell_source("probe.sh")
+    script = scripts.source("inside/probe.sh")
     printed = engine.run("exec", f"--user={facts.user}", name, "/bin/sh", "-c", script)
     found = parse(printed)._asdict()
     del found["plain_env"]
@@ -75,7 +76,7 @@ def _derive(
     security = engine.security()
     rootless = "rootless" in security
     ids = ("0", "0") if rootless else (str(os.getuid()), str(os.getgid()))
-    script = launcher.shell_source("adopt-user.sh")
+    script = scripts.source("image/adopt-user.sh")
     wanted = [user or "", (base["Config"].get("User") or "")]
     try:
         helper = Container(base["Id"], args=["--user=0", "--network=none"])

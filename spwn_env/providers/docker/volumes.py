@@ -6,10 +6,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from spwn_env import files
+from spwn_env.model.session import Session
 from spwn_env.providers.docker.container import Container, mount_flag
 from spwn_env.providers.docker.engine import Engine
-from spwn_env.state import Session
+from spwn_env.util import files
 
 # The engine makes a new volume root's, and the session is not root.
 _ADOPT = """for folder; do

@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from spwn_env import output
 from spwn_env.errors import SpwnEnvError, Unreachable
+from spwn_env.model.session import Session
+from spwn_env.model.spec import Spec
 from spwn_env.providers import Keep, Observation, Plan, Provider
 from spwn_env.providers.kubernetes import manifest, pods
-from spwn_env.providers.kubernetes.upkeep import check, orphans
+from spwn_env.providers.kubernetes.gc import check, orphans
 from spwn_env.providers.synced import SyncedProvider
-from spwn_env.providers.synced.site import Site
-from spwn_env.spec import Spec
-from spwn_env.state import Session
+from spwn_env.providers.synced.site import RemotePaths
 from spwn_env.transports.kubectl import Cluster, KubectlTransport, Refused
 from spwn_env.transports.shell import Shell
+from spwn_env.util import output
 
 if TYPE_CHECKING:
-    from spwn_env.providers.synced.furnish import Facts
+    from spwn_env.features.agents.uploaded import Facts
 
 __all__ = ["check", "orphans", "provider"]
 
@@ -59,7 +59,7 @@ class KubernetesProvider(SyncedProvider):
             if "quota" not in refusal.cause:  # the pod that it replaces still counts
                 raise
 
-    def site(self, home: str = "") -> Site:
+    def site(self, home: str = "") -> RemotePaths:
         return manifest.site(self.session.repo.worktree)
 
     def inspect_machine(self) -> Observation:
@@ -80,7 +80,7 @@ class KubernetesProvider(SyncedProvider):
             output.warn(warning)
         labels = {**session.labels, manifest.MACHINE: manifest.machine()}
         notes = {manifest.SESSION: session.id, manifest.REPO: session.repo.main}
-        site = Site.of(session) or self.site()
+        site = RemotePaths.of(session) or self.site()
         pods.create(self._cluster, manifest.pod(self._name, session.spec, site, labels, notes))
         try:
             self._note_start()
@@ -113,7 +113,7 @@ class KubernetesProvider(SyncedProvider):
                 raise
             super().destroy(keep)
 
-    def provide_agents(self, shell: Shell, site: Site, facts: "Facts") -> Mapping[str, str]:
+    def provide_agents(self, shell: Shell, site: RemotePaths, facts: "Facts") -> Mapping[str, str]:
         # An image's own HOME is often root's.
         entry = os.fsdecode(shell.run("head -n 1 /etc/passwd")).split(":")
         self.session.record.place["user"] = {"USER": entry[0], "HOME": entry[5]}
@@ -125,7 +125,7 @@ class KubernetesProvider(SyncedProvider):
     def forwarder(self) -> list[str]:
         return self.transport.forwarder(self.ports)
 
-    def describe_copy(self, site: Site) -> str:
+    def describe_copy(self, site: RemotePaths) -> str:
         return f"{super().describe_copy(site)}, in {self._cluster}"
 
     def _note_start(self) -> None:
@@ -134,7 +134,7 @@ class KubernetesProvider(SyncedProvider):
         self.session.save()
 
     def _known_restarts(self) -> int | None:
-        """As now recorded: a keeper may have read the record before this pod was made."""
+        """As now recorded: a supervisor may have read the record before this pod was made."""
         stored = Session(self.session.folder)
         return stored.record.place.get("restarts") if stored.load() else None
 

@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from spwn_env import files, launcher
+from spwn_env import scripts
 from spwn_env.errors import UsageError
-from spwn_env.providers.synced.site import Site
-from spwn_env.spec import Spec
+from spwn_env.model.spec import Spec
+from spwn_env.providers.synced.site import RemotePaths
+from spwn_env.util import files
 
 CONTAINER = "session"
 VOLUME = "/var/lib/spwn-env"
@@ -22,8 +23,8 @@ _RESTRICTING_ARGS = ("--network=none", "--read-only", "--ulimit", "--cpuset-cpus
 _PUSH = 'Build the image, push it where the cluster can pull it, and set image = "…".'
 
 
-def site(worktree: str) -> Site:
-    return Site(f"{VOLUME}/ours", worktree, f"{VOLUME}/ours/agents")
+def site(worktree: str) -> RemotePaths:
+    return RemotePaths(f"{VOLUME}/ours", worktree, f"{VOLUME}/ours/agents")
 
 
 def machine() -> str:
@@ -76,7 +77,7 @@ def warnings(spec: Spec) -> Iterator[str]:
 
 
 def pod(
-    name: str, spec: Spec, site: Site, labels: Mapping[str, str], notes: Mapping[str, str]
+    name: str, spec: Spec, site: RemotePaths, labels: Mapping[str, str], notes: Mapping[str, str]
 ) -> dict[str, Any]:
     settings, user = spec.kubernetes, "" if spec.user in ("root", "0") else spec.user or ""
     uid, user = (int(user), "") if re.fullmatch("[0-9]+", user) else (_USUAL_UID, user)
@@ -89,8 +90,8 @@ def pod(
     }
     if second := (spec.workspace_folder or "").rstrip("/"):
         mounts[second] = "work"
-    init = _container("init", spec, {VOLUME: ""}, "pod-init.sh", VOLUME, user)
-    main = _container(CONTAINER, spec, mounts, "pod-main.sh", site.scripts)
+    init = _container("init", spec, {VOLUME: ""}, "image/pod-init.sh", VOLUME, user)
+    main = _container(CONTAINER, spec, mounts, "inside/pod-main.sh", site.scripts)
     main["imagePullPolicy"] = "IfNotPresent"  # the first container has just asked the registry
     if settings.gpus:
         main["resources"]["limits"]["nvidia.com/gpu"] = settings.gpus
@@ -129,7 +130,7 @@ def _container(
         limits["memory"] = str(spec.limits.memory)
     if spec.limits.cpus:
         limits["cpu"] = f"{math.ceil(round(spec.limits.cpus * 1000, 3))}m"
-    command = ["/bin/sh", "-c", launcher.shell_source(script), "spwn-env", *args]
+    command = ["/bin/sh", "-c", scripts.source(script), "spwn-env", *args]
     return {
         "name": name,
         "image": spec.image,

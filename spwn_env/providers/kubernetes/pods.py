@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from spwn_env import output
 from spwn_env.errors import SpwnEnvError
 from spwn_env.providers.kubernetes.manifest import CONTAINER
 from spwn_env.transports.kubectl import Cluster, Refused
+from spwn_env.util import output
 
 START_SECONDS = 600  # a new node, then a large image
 # For an autoscaler to take notice, or the kubelet to try a pull again.
@@ -17,7 +17,7 @@ PATIENCE_SECONDS = 30
 _REMOVAL_SECONDS = 15
 _NODE_IS_COMING = ("TriggeredScaleUp", "Nominated")  # the Cluster Autoscaler's, and Karpenter's
 _NO_SUCH_IMAGE = ("not found", "denied", "unauthorized", "invalidimagename")
-_REFUSED_BY_INIT = 78  # see shell/pod-init.sh
+_REFUSED_BY_INIT = 78  # see scripts/image/pod-init.sh
 
 
 class Obstacle(NamedTuple):

@@ -14,16 +14,20 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from spwn_env import files, host_values, launcher, output
+from spwn_env.entry import launcher
+from spwn_env.entry.supervisor import client
 from spwn_env.errors import Lost, SpwnEnvError
+from spwn_env.features import secrets
 from spwn_env.providers import Keep, Observation, Provider
-from spwn_env.providers.synced import control, notices
-from spwn_env.providers.synced.site import Site, token_prefix
+from spwn_env.providers.synced.site import RemotePaths, token_prefix
+from spwn_env.scripts import assignments
 from spwn_env.transports import Transport
-from spwn_env.transports.shell import ScriptFailed, Shell, assignments
+from spwn_env.transports.shell import ScriptFailed, Shell
+from spwn_env.util import files, output
+from spwn_env.workspaces.sync import notices
 
 if TYPE_CHECKING:
-    from spwn_env.providers.synced.furnish import Facts
+    from spwn_env.features.agents.uploaded import Facts
 
 
 class SyncedProvider(Provider):
@@ -37,13 +41,13 @@ class SyncedProvider(Provider):
     def transport(self) -> Transport: ...
 
     @abstractmethod
-    def site(self, home: str) -> Site:
+    def site(self, home: str) -> RemotePaths:
         """Where things go, given the home folder there. The user must be able to make them."""
 
     @abstractmethod
     def forwarder(self) -> list[str]:
         """A command that forwards `self.ports`. It may run for good, or exit 0 if the connection
-        does the rest; the keeper runs it again when it fails, and after a reconnection."""
+        does the rest; the supervisor runs it again when it fails, and after a reconnection."""
 
     def inspect_machine(self) -> Observation:
         return Observation("running")
@@ -61,19 +65,19 @@ class SyncedProvider(Provider):
     def remove_machine(self, keep: Keep) -> None:
         """Called once all work is on the host, and the session's processes have ended."""
 
-    def remove_files(self, shell: Shell, site: Site) -> None:
+    def remove_files(self, shell: Shell, site: RemotePaths) -> None:
         """For a machine that stays."""
 
-    def provide_agents(self, shell: Shell, site: Site, facts: "Facts") -> Mapping[str, str]:
+    def provide_agents(self, shell: Shell, site: RemotePaths, facts: "Facts") -> Mapping[str, str]:
         """The paths there, by name, of the agents that are not on its PATH."""
-        from spwn_env.providers.synced import furnish
+        from spwn_env.features.agents import uploaded
 
-        return furnish.send_programs(shell, site.cache, facts.platform, facts.programs)
+        return uploaded.send_programs(shell, site.cache, facts.platform, facts.programs)
 
     def disconnect(self) -> None:
         self.transport.disconnect()
 
-    def describe_copy(self, site: Site) -> str:
+    def describe_copy(self, site: RemotePaths) -> str:
         return f"{site.work} on {self.transport.name}"
 
     def variables(self) -> dict[str, str]:
@@ -91,7 +95,7 @@ class SyncedProvider(Provider):
         return {int(port): int(url.rpartition(":")[2]) for port, url in urls.items()}
 
     def inspect(self) -> Observation:
-        seen, site = self.inspect_machine(), Site.of(self.session)
+        seen, site = self.inspect_machine(), RemotePaths.of(self.session)
         if seen.status != "running":
             return seen
         with Shell(self.transport) as shell:
@@ -99,43 +103,42 @@ class SyncedProvider(Provider):
         return seen if made else Observation("missing", f"is gone from {self.transport.name}")
 
     def create(self) -> None:
-        from spwn_env.agents import homes
-        from spwn_env.providers.synced import furnish
-        from spwn_env.providers.synced.link import Link
+        from spwn_env.features.agents import mounted, uploaded
+        from spwn_env.workspaces.sync.connection import Link
 
         session = self.session
-        control.stop(session)
+        client.stop(session)
         self.create_machine()
         with Shell(self.transport) as shell:
-            facts = furnish.probe(session, shell)
-            site = Site.of(session) or self.site(facts.home)
+            facts = uploaded.probe(session, shell)
+            site = RemotePaths.of(session) or self.site(facts.home)
             programs = self.provide_agents(shell, site, facts)
             session.record.place |= {"site": msgspec.to_builtins(site), "agents": [*programs]}
             session.record.shell = session.spec.shell or facts.shell
             self.choose_ports()
             self.share_values(shell)
             session.save()
-            furnish.seed_agents(session, shell, site, programs)
+            uploaded.seed_agents(session, shell, site, programs)
             self._write_scripts(shell, site, facts)
             with Link(session, shell) as link:
                 link.forget_lost_files()
                 link.sync()
-        homes.warn_of_gaps(host_values.resolve(session))
-        control.stop(session)  # an open pane may have started one from the half-made record
+        mounted.warn_of_gaps(secrets.resolve(session))
+        client.stop(session)  # an open pane may have started one from the half-made record
         self._keep()
 
     def start(self) -> None:
-        control.stop(self.session)
+        client.stop(self.session)
         self.start_machine()
         self.session.save()
         if (seen := self.inspect()).status == "missing":
             raise Lost(f"it {seen.why}", "Try again.")
-        control.stop(self.session)  # as in `create`
+        client.stop(self.session)  # as in `create`
         self._keep()
 
     def refresh(self) -> None:
-        if not host_values.STORE.exists() and host_values.resolve(self.session):
-            control.stop(self.session)  # its environment is the only place for new values
+        if not secrets.STORE.exists() and secrets.resolve(self.session):
+            client.stop(self.session)  # its environment is the only place for new values
         with Shell(self.transport) as shell:
             self.share_values(shell)
         self._keep()
@@ -145,14 +148,14 @@ class SyncedProvider(Provider):
         self.rewrite_scripts()
 
     def rewrite_scripts(self) -> None:
-        from spwn_env.providers.synced import furnish
+        from spwn_env.features.agents import uploaded
 
-        if site := Site.of(self.session):
+        if site := RemotePaths.of(self.session):
             with suppress(SpwnEnvError), Shell(self.transport) as shell:
-                self._write_scripts(shell, site, furnish.probe(self.session, shell))
+                self._write_scripts(shell, site, uploaded.probe(self.session, shell))
 
     def sync(self) -> None:
-        from spwn_env.providers.synced.link import Gone, Link
+        from spwn_env.workspaces.sync.connection import Gone, Link
 
         with suppress(Gone), Link(self.session, Shell(self.transport)) as link:
             link.sync()
@@ -161,7 +164,7 @@ class SyncedProvider(Provider):
     def destroy(self, keep: Keep) -> None:
         from spwn_env.providers.synced.removal import bring_work_home
 
-        with control.barred(self.session):
+        with client.barred(self.session):
             bring_work_home(self, keep_data=keep == "all")
             self.remove_machine(keep)
             self.disconnect()
@@ -169,12 +172,12 @@ class SyncedProvider(Provider):
                 self.session.save()
 
     def launcher(self) -> str:
-        site = Site.of(self.session)
+        site = RemotePaths.of(self.session)
         assert site
         enter = ["/bin/sh", f"{site.scripts}/enter.sh"]
         return launcher.script(
             self.session,
-            "synced.sh",
+            "host/supervised.sh",
             token_prefix=token_prefix(self.session),
             unset=" ".join(self.transport.unset),
             client_on_terminal=join(self.client(enter, tty=True, step=False)),
@@ -189,7 +192,7 @@ class SyncedProvider(Provider):
         self.session.record.ports = {name: _free_url(url) for name, url in urls.items()}
 
     def stop_forwarding(self) -> None:
-        """Free the ports that the connection forwards with no keeper."""
+        """Free the ports that the connection forwards with no supervisor."""
 
     def reclaim_ports(self) -> None:
         """Before they are forwarded: move any that another program has taken meanwhile."""
@@ -205,7 +208,7 @@ class SyncedProvider(Provider):
                 notices.post(self.session, f"{taken} It is now at {urls[name]}.")
 
     def reclaim_ports_if_unlocked(self) -> None:
-        """For the keeper. Whoever holds the session's lock has just done it."""
+        """For the supervisor. Whoever holds the session's lock has just done it."""
         with suppress(BlockingIOError), files.locked(self.session.folder, wait=False):
             if self.session.load():
                 self.reclaim_ports()
@@ -215,34 +218,34 @@ class SyncedProvider(Provider):
         path = assignments(path=f"/dev/shm/{self.session.name}")
         kept = shell.run(path + '[ ! -O "$path" ] || cat "$path"').decode(errors="replace")
         with suppress(ValueError):
-            host_values.restore(self.session, kept)
-        if (current := host_values.packed(self.session)) != kept:
+            secrets.restore(self.session, kept)
+        if (current := secrets.packed(self.session)) != kept:
             with suppress(ScriptFailed):  # it has no such place
                 shell.run(path + 'umask 077; rm -f "$path"; set -C; cat >"$path"', current.encode())
 
-    def _write_scripts(self, shell: Shell, site: Site, facts: "Facts") -> None:
-        from spwn_env.providers.synced import furnish
+    def _write_scripts(self, shell: Shell, site: RemotePaths, facts: "Facts") -> None:
+        from spwn_env.features.agents import uploaded
 
         ours = {"DISABLE_AUTOUPDATER": "1"} if self.session.record.place.get("agents") else {}
         if self.session.record.ports:
             from spwn_env.providers.docker.ports import variables
 
             ours |= variables(self.session)
-        furnish.write_scripts(self.session, shell, site, facts, ours | self.variables())
+        uploaded.write_scripts(self.session, shell, site, facts, ours | self.variables())
 
     def _keep(self) -> None:
-        is_running = control.is_running(self.session)
+        is_running = client.is_running(self.session)
         if self.ports and not is_running:
             self.reclaim_ports()
         notices.show(self.session)
         if is_running:
             return
-        control.start(self.session)
+        client.start(self.session)
         deadline = time.monotonic() + 10
         for port, here in self.ports.items():
             while not _listens(here):
                 if time.monotonic() > deadline:
-                    log = control.folder_of(self.session) / "log"
+                    log = client.folder_of(self.session) / "log"
                     output.warn(f"Port {port} is not forwarded yet. {log} may say why.")
                     break
                 time.sleep(0.02)

@@ -1,4 +1,4 @@
-"""The keeper's link, shared by its threads, and made again when it has died."""
+"""The supervisor's link, shared by its threads, and made again when it has died."""
 
 import threading
 import time
@@ -7,9 +7,10 @@ from contextlib import suppress
 from typing import TypeVar
 
 from spwn_env.errors import FAILURES, Unreachable, explain
-from spwn_env.providers.synced import SyncedProvider, notices
-from spwn_env.providers.synced.link import Gone, Link
+from spwn_env.providers.synced import SyncedProvider
 from spwn_env.transports.shell import Shell
+from spwn_env.workspaces.sync import notices
+from spwn_env.workspaces.sync.connection import Gone, Link
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ class Line:
         self.last_cost: float | None = None  # of the last sync if it found nothing, less the wire
 
     def use(self, action: Callable[[Link], T], asked: float | None = None) -> T:
-        """Raises Unreachable, or Gone when the environment needs mending."""
+        """Raises Unreachable, or Gone when the environment needs repair."""
         asked = asked or time.monotonic()
         with self._turn:
             if not self._session.record_path.exists():
@@ -74,7 +75,7 @@ class Line:
             except Unreachable:
                 raise
             except FAILURES as error:
-                # Commands still run: mending this may take a shell there.
+                # Commands still run: repair this may take a shell there.
                 complaint = f"The files are out of step. {explain(error)}"
                 if for_command or complaint != self._complaint:
                     notices.post(self._session, complaint)

@@ -2,17 +2,18 @@
 
 from shlex import join, quote
 
-from spwn_env import launcher
+from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError, Unreachable, explain
-from spwn_env.providers.synced import SyncedProvider, notices
-from spwn_env.providers.synced.link import Link
-from spwn_env.providers.synced.site import Site, token_prefix
+from spwn_env.providers.synced import SyncedProvider
+from spwn_env.providers.synced.site import RemotePaths, token_prefix
 from spwn_env.transports.shell import Shell
+from spwn_env.workspaces.sync import notices
+from spwn_env.workspaces.sync.connection import Link
 
 
 def bring_work_home(provider: SyncedProvider, *, keep_data: bool) -> None:
     """End the session's processes, sync a last time, and remove what is ours there."""
-    site = Site.of(provider.session)
+    site = RemotePaths.of(provider.session)
     if site is None:
         return
     files_stay = keep_data and provider.files_outlive_machine
@@ -33,9 +34,9 @@ def bring_work_home(provider: SyncedProvider, *, keep_data: bool) -> None:
         notices.show(provider.session)
 
 
-def _empty(provider: SyncedProvider, site: Site, keep_data: bool) -> None:
+def _empty(provider: SyncedProvider, site: RemotePaths, keep_data: bool) -> None:
     with Link(provider.session, Shell(provider.transport)) as link:
-        reap = launcher.shell_source("reap.sh")
+        reap = scripts.source("inside/reap.sh")
         link.shell.run(join(["sh", "-c", reap, "sh", token_prefix(provider.session)]) + " || :")
         if link.shell.run(f"[ ! -d {quote(site.work)} ] || ls -A {quote(site.work)} | head -n 1"):
             link.files.save_other_worktrees()
@@ -48,7 +49,9 @@ def _empty(provider: SyncedProvider, site: Site, keep_data: bool) -> None:
             provider.remove_files(link.shell, site)
 
 
-def _refusal(provider: SyncedProvider, site: Site, error: SpwnEnvError | OSError) -> SpwnEnvError:
+def _refusal(
+    provider: SyncedProvider, site: RemotePaths, error: SpwnEnvError | OSError
+) -> SpwnEnvError:
     session, failure = provider.session, explain(error)
     again, where = f"`spwn-env down {quote(session.id)}`", provider.describe_copy(site)
     cause = f"{failure.cause}\nThe copy may hold work that is not here, so it stays: {where}."

@@ -4,11 +4,11 @@ import os
 
 import msgspec
 
-from spwn_env.spec import Frozen
-from spwn_env.state import Session
+from spwn_env.model.session import Session
+from spwn_env.model.spec import Frozen
 
 
-class Site(Frozen, frozen=True):
+class RemotePaths(Frozen, frozen=True):
     """Stored in the record. All paths are absolute."""
 
     root: str  # ours alone: scripts/, run/, store/ and home/, which holds the agents' folders
@@ -16,7 +16,7 @@ class Site(Frozen, frozen=True):
     cache: str  # for agents' programs; it may outlive the session
 
     @classmethod
-    def of(cls, session: Session) -> "Site | None":
+    def of(cls, session: Session) -> "RemotePaths | None":
         return msgspec.convert(session.record.place.get("site"), cls | None)
 
     @property

@@ -2,7 +2,7 @@ import os
 import signal
 from typing import ClassVar
 
-from spwn_env import state
+from spwn_env.model.session import Session
 from tests.support import lab, sshd
 from tests.support.targets import Target
 
@@ -12,16 +12,16 @@ def folder_of(session):
 
 
 def name_of(session):
-    return state.Session(folder_of(session)).name
+    return Session(folder_of(session)).name
 
 
-def kill_keeper(session):
+def kill_supervisor(session):
     pid = int((folder_of(session) / "keeper/pid").read_text())
     os.killpg(pid, signal.SIGKILL)
 
 
 class Ssh(Target):
-    faults = ("kill_keeper", "drop_connection", "remove")
+    faults = ("kill_supervisor", "drop_connection", "remove")
     exceptions: ClassVar = {
         "test_commands_start_in_the_worktree_at_its_own_path": "that path would need root there"
     }
@@ -37,8 +37,8 @@ class Ssh(Target):
         listed = self.servers.sh("ls ~/.local/state/spwn-env/remote", check=False)
         return name_of(session) in "\n".join([listed, *self.servers.processes()])
 
-    def kill_keeper(self, session):
-        kill_keeper(session)
+    def kill_supervisor(self, session):
+        kill_supervisor(session)
 
     def drop_connection(self, session):
         server = session.sh("ps -o ppid= -p $(ps -o ppid= -p $PPID)")

@@ -1,0 +1,138 @@
+"""What a repo's config asks of the host, a line each.
+
+Consent is stored as these lines, so each holds all that matters, reads the same in every worktree,
+and must not be reworded: users would be asked again.
+"""
+
+import os
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from spwn_env.config.layers import Settings
+from spwn_env.model.repo import Repo
+from spwn_env.model.spec import Build, Command, Mount, Spec
+
+_PLACES = {
+    "local": "run the session on this machine, with no container",
+    "ssh": "run the session on another machine, over SSH",
+    "kubernetes": "run the session in a Kubernetes cluster",
+}
+_ELSEWHERE = {
+    "ssh.host": (("ssh", "docker"), "connect to the SSH host"),
+    "kubernetes.context": (("kubernetes",), "use the Kubernetes context"),
+    "kubernetes.namespace": (("kubernetes",), "use the Kubernetes namespace"),
+}
+
+
+def of_settings(repo: Repo, settings: Settings, spec: Spec) -> Iterator[str]:
+    if spec.provider in _PLACES and settings.from_repo("provider"):
+        yield f'{_PLACES[spec.provider]} (provider = "{spec.provider}")'
+    for key, (providers, verb) in _ELSEWHERE.items():
+        if spec.provider in providers and settings.from_repo(key):
+            yield f"{verb} {settings.get(key)}"
+    if spec.ssh and spec.ssh.config and settings.from_repo("ssh.config"):
+        yield f"use the SSH config {shown(repo, spec.ssh.config)}, which can run commands here"
+    unconfined = spec.provider == "ssh" or (spec.provider == "local" and not spec.sandbox)
+    for key in ("setup.run", "shell", "agent_bin") if unconfined else ():
+        if settings.get(key) and settings.from_repo(key):
+            yield f"run outside a container: {settings.get(key)}"
+    if spec.pass_env and settings.from_repo("pass_env"):
+        yield from map(variable, spec.pass_env)
+    if spec.mounts and settings.from_repo("mounts"):
+        yield from (line for each in spec.mounts for line in mount(repo, each))
+    builds = list(build(repo, spec.build)) if spec.build else []
+    if builds and (settings.from_repo("dockerfile") or settings.from_repo("context")):
+        yield from builds
+    yield from _loosened(settings, spec)
+
+
+def variable(name: str) -> str:
+    return f"read the host variable {name}"
+
+
+def host_command(repo: Repo, command: Command) -> str:
+    words = [word.replace(repo.worktree, "${localWorkspaceFolder}") for word in command]
+    is_line = words[:2] == ["/bin/sh", "-c"] and len(words) == 3
+    return f"run on this machine: {words[2] if is_line else shlex.join(words)}"
+
+
+def container_option(word: str) -> str:
+    return f"start the container with {word}"
+
+
+def mount(repo: Repo, asked: Mount) -> Iterator[str]:
+    mode = "read-only" if asked.read_only else "writable"
+    if asked.kind == "volume" and asked.source and not asked.private:
+        yield f"mount the engine's volume {asked.source} ({mode})"
+    elif asked.kind == "bind" and asked.source.endswith(("/docker.sock", "/podman.sock")):
+        yield f"mount the engine's socket {asked.source}, which gives full control of the machine"
+    elif asked.kind == "bind":
+        source = os.path.realpath(asked.source)
+        if not within(source, repo.worktree) or not (asked.read_only or _unguarded(repo, source)):
+            yield f"mount {shown(repo, asked.source)} ({mode})"
+
+
+def build(repo: Repo, asked: Build) -> Iterator[str]:
+    yield from read(repo, asked.dockerfile)
+    if not in_repo(repo, asked.context):
+        yield f"build with the files of {shown(repo, asked.context)}"
+    if asked.options:
+        yield f"build with the options {shlex.join(asked.options)}"
+
+
+def read(repo: Repo, path: str) -> Iterator[str]:
+    if not in_repo(repo, path):
+        yield f"read {shown(repo, path)}"
+
+
+def within(path: str, folder: str) -> bool:
+    return Path(path).is_relative_to(folder)
+
+
+def in_repo(repo: Repo, path: str) -> bool:
+    real = os.path.realpath(path)
+    inside = within(real, repo.worktree) or within(real, repo.main)
+    return inside and not within(real, repo.common_dir)
+
+
+def shown(repo: Repo, path: str) -> str:
+    """Where `path` really leads."""
+    real = os.path.realpath(path)
+    return "." + real.removeprefix(repo.worktree) if within(real, repo.worktree) else real
+
+
+def _unguarded(repo: Repo, source: str) -> bool:
+    """Whether a second, writable view of `source` would leave every guard whole."""
+    from spwn_env.workspaces import protected
+
+    # Lower case, as macOS finds .spwn under .SPWN too.
+    relative = os.path.relpath(source, repo.worktree).lower()
+    guarded = (path.lower() for path in (".git", *protected.paths(repo)))
+    return not any(within(relative, path) or within(path, relative) for path in guarded)
+
+
+def _loosened(settings: Settings, spec: Spec) -> Iterator[str]:
+    """Where the repo overrides a restriction that the user set."""
+
+    def overridden(key: str) -> object:
+        holders = [layer for layer in settings.layers if key in layer.settings]
+        own = next((layer for layer in holders[1:] if layer.is_users), None)
+        return own.settings[key] if own and not holders[0].is_users else None
+
+    if spec.provider == "local" and not spec.sandbox and overridden("local.sandbox"):
+        yield "turn off your sandbox"
+    if spec.workspace == "bind" and overridden("workspace") == "sync":
+        yield 'mount the worktree, in place of your workspace = "sync"'
+    if spec.provider == "docker" and (own := overridden("provider")) in ("ssh", "kubernetes"):
+        yield f'run the session in Docker, in place of your provider = "{own}"'
+    for name in ("memory", "cpus", "pids"):
+        limit = overridden(f"limits.{name}")
+        if isinstance(limit, int | float) and getattr(spec.limits, name) > limit:
+            yield f"raise your limit on {name} to {getattr(spec.limits, name)}"
+    if isinstance(entries := overridden("network.allow"), tuple):
+        from spwn_env.config import allow_list
+
+        allowed = allow_list.expand(entries)
+        added = (host for host in spec.allow or () if not allow_list.covers(allowed, host))
+        yield from (f"reach {host}, which your allow-list lacks" for host in added)

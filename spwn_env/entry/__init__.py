@@ -1,0 +1,1 @@
+"""How a command gets from a host's prefix into an environment."""

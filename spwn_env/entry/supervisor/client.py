@@ -1,0 +1,56 @@
+"""Starting and stopping a session's supervisor. It holds a lock on its folder while it runs."""
+
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from spwn_env.model.session import Session
+from spwn_env.util import files, process
+
+
+def folder_of(session: Session) -> Path:
+    return session.folder / "keeper"
+
+
+def is_running(session: Session) -> bool:
+    try:
+        with files.locked(folder_of(session), wait=False, shared=True):
+            return False
+    except BlockingIOError:
+        return True
+
+
+def start(session: Session) -> None:
+    """Returns once the supervisor has read the record, and listens."""
+    files.private_dir(session.panes_dir)
+    if not is_running(session):
+        command = [*process.own_command(), "remote", "keep", "--", str(session.folder)]
+        process.run(command, timeout=60, cwd="/")
+
+
+@contextmanager
+def barred(session: Session) -> Iterator[None]:
+    """Stop the supervisor, and let no open pane start another."""
+    folder = folder_of(session)
+    with ExitStack() as held:
+        for _ in range(3):
+            stop(session)
+            with suppress(BlockingIOError):
+                held.enter_context(files.locked(folder, wait=False))
+                break
+        for name in ("pid", "bell"):
+            (folder / name).unlink(missing_ok=True)
+        yield
+
+
+def stop(session: Session) -> None:
+    """Open panes carry on, and the next supervisor adopts them."""
+    started = time.monotonic()
+    while is_running(session) and (waited := time.monotonic() - started) < 10:
+        with suppress(OSError, ValueError):
+            group = int((folder_of(session) / "pid").read_text())
+            os.killpg(group, signal.SIGTERM if waited < 3 else signal.SIGKILL)
+        time.sleep(0.01)

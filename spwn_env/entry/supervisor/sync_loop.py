@@ -1,0 +1,130 @@
+"""What the supervisor does unasked: sync while a command is open, and keep the ports forwarded."""
+
+import os
+import select
+import subprocess
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NoReturn
+
+from spwn_env import scripts
+from spwn_env.entry.supervisor.file_watcher import FileWatcher
+from spwn_env.entry.supervisor.pane import Pane
+from spwn_env.errors import FAILURES
+from spwn_env.features.agents import agents_in_use
+from spwn_env.providers.synced import SyncedProvider
+from spwn_env.providers.synced.line import Line
+from spwn_env.providers.synced.site import RemotePaths
+from spwn_env.transports.local import LocalTransport
+from spwn_env.workspaces.sync import notices
+from spwn_env.workspaces.sync.connection import Gone
+
+_SHORT_COMMAND_SECONDS = 0.3  # one that ends sooner is synced at its start and its end alone
+_PORT_CHECK_SECONDS = 5
+
+
+class SyncLoop:
+    def __init__(self, provider: SyncedProvider, line: Line, panes: Mapping[str, Pane]) -> None:
+        self._provider, self._session = provider, provider.session
+        self._line, self._panes = line, panes
+        # The host's files change seldom, and every command starts with a look at them.
+        self._there, self._here = FileWatcher(), FileWatcher(laziness=4)
+        self._alarm, self._ring = os.pipe()
+        os.set_blocking(self._ring, False)
+        self._connections = 0
+        self._forwarder: subprocess.Popen[bytes] | None = None
+        self._ports_checked, self._ports_failed = 0.0, False
+
+    def wake(self) -> None:
+        self._stir()
+        with suppress(BlockingIOError):
+            os.write(self._ring, b".")
+
+    def run(self) -> NoReturn:
+        failures = 0
+        while True:
+            try:
+                self._keep_forwarding()
+                if self._lasting_panes():
+                    self._keep_in_step()
+                else:
+                    self._there.stop()
+                    self._here.stop()
+                    self._wait(0.1 if self._panes else _PORT_CHECK_SECONDS)
+                failures = 0
+            except (Gone, *FAILURES):
+                failures += 1
+                self._there.stop()
+                self._here.stop()
+                self._wait(min(15, failures))
+
+    def _keep_in_step(self) -> None:
+        there, here, now = self._there, self._here, time.monotonic()
+        if any(time.time() - pane.last_typed() < 10 for pane in self._lasting_panes()):
+            self._stir()
+        if min(there.due(), here.due()) <= now:
+            whole = here.due() <= now
+            if self._line.sync(only_for_news=not whole):
+                self._stir()
+            there.looked(self._line.last_cost)
+            if whole:
+                here.looked(self._line.last_cost)
+        self._notice_reconnection()
+        self._watch()
+        self._wait(min(1, min(there.due(), here.due()) - time.monotonic()))
+
+    def _watch(self) -> None:
+        site, repo = RemotePaths.of(self._session), self._session.repo
+        assert site
+        agents = [site.agent_folder(agent.name) for agent in agents_in_use()]
+        agents += [f"{a}/{name}/" for a in agents for name in ("projects", "sessions", "tmp")]
+        git = [f"{site.work}/.git", f"{site.work}/.git/refs/"]
+        folders = [f"{site.root}/store", site.work, *git, *agents]
+        self._there.watch(self._provider.transport, f"{site.scripts}/watch.pl", folders)
+        folders = [str(self._session.folder / "sync/store"), repo.worktree, repo.git_dir]
+        with suppress(FileNotFoundError):  # no perl
+            self._here.watch(LocalTransport(), str(scripts.FOLDER / "inside/watch.pl"), folders)
+
+    def _wait(self, seconds: float) -> None:
+        armed = [lookout for lookout in (self._there, self._here) if lookout.is_armed]
+        ready = select.select([self._alarm, *(a.fileno() for a in armed)], [], [], max(0, seconds))
+        for lookout in armed:
+            if lookout.fileno() in ready[0]:
+                lookout.hear()
+        if self._alarm in ready[0]:
+            os.read(self._alarm, 4096)
+
+    def _lasting_panes(self) -> list[Pane]:
+        long_ago = time.monotonic() - _SHORT_COMMAND_SECONDS
+        return [pane for pane in list(self._panes.values()) if pane.busy_since < long_ago]
+
+    def _stir(self) -> None:
+        self._there.stir()
+        self._here.stir()
+
+    def _notice_reconnection(self) -> None:
+        """What ran over the old connection may hang there for minutes."""
+        if self._connections != self._line.connections:
+            self._connections = self._line.connections
+            self._there.stop()
+            if self._forwarder and self._forwarder.poll() is not None:
+                self._forwarder = None
+
+    def _keep_forwarding(self) -> None:
+        if not self._provider.ports or time.monotonic() < self._ports_checked:
+            return
+        self._line.use(lambda link: link.shell.run("beat"))
+        self._ports_checked = time.monotonic() + _PORT_CHECK_SECONDS
+        self._notice_reconnection()
+        failed = bool(self._forwarder and self._forwarder.poll())
+        if failed and not self._ports_failed:
+            notices.post(self._session, "The ports could not be forwarded. Trying again.")
+        self._ports_failed = failed
+        if failed or not self._forwarder:
+            self._provider.reclaim_ports_if_unlocked()
+            self._forwarder = subprocess.Popen(
+                self._provider.forwarder(),
+                stdout=subprocess.DEVNULL,
+                env=self._provider.transport.environment(),
+            )

@@ -1,0 +1,257 @@
+"""The agents' files that both ends need: transcripts, Claude's memory, and logins.
+
+spwn takes a transcript's last line for the end of a turn, and commits the worktree at once. So a
+transcript is captured before the files are synced, and published after, in whole lines.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from shlex import join, quote
+from typing import NamedTuple
+
+import msgspec
+
+from spwn_env.features.agents import CLAUDE, agents_in_use, claude
+from spwn_env.model.session import Session
+from spwn_env.providers.synced.site import RemotePaths
+from spwn_env.transports.shell import Reply, ScriptFailed, Shell
+from spwn_env.util import files
+from spwn_env.workspaces.sync import notices
+from spwn_env.workspaces.sync.guard import Guard
+
+_RECENT_TRANSCRIPTS = 3  # sent unasked, for `claude --continue`
+_OVERLAP = 256  # bytes read again, to tell a transcript that grew from one that was rewritten
+_STAT = "stat -c '%s %Y %i %y|%n'"
+_LISTED = re.compile(r"^((\d+) (\d+) [^|\n]*)\|(/.*)$", re.MULTILINE)
+_SESSION_ID = re.compile(r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b")
+
+
+class Seen(msgspec.Struct):
+    """A stored format: by remote path, both copies' versions when they were last the same."""
+
+    version: int = 1
+    files: dict[str, tuple[str, str]] = {}
+
+
+class Listed(NamedTuple):
+    version: str
+    size: int
+    modified: int
+
+
+class Capture(NamedTuple):
+    path: str
+    listed: Listed
+    offset: int
+    content: bytes
+
+
+class AgentFiles:
+    """Use it under a lock: `start_listing`, `capture`, the sync, `publish`, then `send`."""
+
+    def __init__(self, session: Session, site: RemotePaths, shell: Shell) -> None:
+        self._session, self._shell = session, shell
+        self._seen_path = session.folder / "agent-files.json"
+        self._seen = Seen()
+        self._listing: dict[str, Listed] = {}
+        projects = (CLAUDE.host_folder / "projects").resolve()
+        self._projects = f"{site.agent_folder(CLAUDE.name)}/projects"
+        self._far_project = f"{self._projects}/{claude.slug(site.work)}"
+        self._project = projects / claude.slug(session.repo.worktree)
+        self._memory = projects / claude.slug(session.repo.main) / "memory"
+        self._logins: dict[str, Path] = {}
+        self._states: dict[str, Path] = {}
+        programs = []
+        for agent in agents_in_use():
+            folder = site.agent_folder(agent.name)
+            programs += [f"{folder}/{name}" for name in agent.programs_in_state]
+            self._logins[f"{folder}/{agent.login}"] = agent.host_folder / agent.login
+            self._states |= {
+                f"{folder}/{name}": (agent.host_folder / name).resolve() for name in agent.state
+            }
+        self._programs = Guard("/", programs, [])
+
+    def start_listing(self) -> Reply:
+        places = join([self._projects, *self._states, *self._logins])
+        return self._shell.start(f"find {places} -type f -exec {_STAT} {{}} + 2>/dev/null || :")
+
+    def forget_lost(self) -> None:
+        """On a new machine, what is missing is to be sent again, and what is left is not news."""
+        self._look(self.start_listing())
+        self._seen.files = {p: seen for p, seen in self._seen.files.items() if p in self._listing}
+        files.write_atomically(self._seen_path, msgspec.json.encode(self._seen))
+
+    def capture(self, listing: Reply) -> list[Capture]:
+        self._look(listing)
+        asked = []
+        for path, listed in self._listing.items():
+            if listed.version != self._versions(path)[0] and (here := self._host_path(path)):
+                known = _size(here) if path.endswith(".jsonl") and _size(here) < listed.size else 0
+                offset = max(0, known - _OVERLAP)
+                asked.append((path, listed, here, offset, self._read(path, offset)))
+        captures = []
+        for path, listed, here, offset, reply in asked:
+            with suppress(ScriptFailed):  # it has gone since
+                content = reply.wait()
+                if offset and not content.startswith(_tail(here, offset)):
+                    offset, content = 0, self._read(path, 0).wait()
+                captures.append(Capture(path, listed, offset, content))
+        return captures
+
+    def publish(self, captures: Sequence[Capture]) -> None:
+        for path, listed, offset, content in captures:
+            here = self._host_path(path)
+            assert here
+            if path in self._logins:
+                if not self._takes_login(path, here, listed, content):
+                    continue
+                here = here.resolve()
+            elif here.resolve() != here:  # a session with a bind mount can make links there
+                continue
+            elif self._conflicts(path, here, content):
+                self._keep_beside(path, here, listed, content)
+                continue
+            with suppress(IsADirectoryError, NotADirectoryError, FileExistsError):
+                files.private_dir(here.parent)
+                if path.endswith(".jsonl"):
+                    _publish_lines(here, offset, content)
+                else:
+                    files.write_atomically(here, content)
+            self._note(path, listed.version, _version(here))
+
+    def send_logins(self) -> None:
+        """A refresh token rotates, so a copy that is not kept up would log the other out."""
+        for path, here in self._logins.items():
+            far, near = self._versions(path)
+            if here.exists() and (near != _version(here) or path not in self._listing):
+                self._send(path, here)
+            elif near and not here.exists() and far == self._listing.get(path, ("",))[0]:
+                self._shell.run(f"rm -f {quote(path)}")  # the user logged out
+                self._note(path, "", "")
+
+    def send_for(self, command: Sequence[str]) -> None:
+        """Send what a command may read: the memory, and the transcripts that it may resume."""
+        for path, here in self._wanted_by(command):
+            far, near = self._versions(path)
+            listed = self._listing.get(path)
+            untouched_there = far == listed.version if listed else not far
+            if (
+                untouched_there
+                and near != _version(here)
+                and here.is_file()
+                and here.resolve() == here
+            ):
+                self._send(path, here)
+
+    def _look(self, listing: Reply) -> None:
+        with suppress(OSError, msgspec.MsgspecError):
+            self._seen = msgspec.json.decode(self._seen_path.read_bytes(), type=Seen)
+        rows = _LISTED.findall(listing.wait().decode(errors="replace"))
+        self._listing = {path: Listed(whole, int(n), int(t)) for whole, n, t, path in rows}
+
+    def _conflicts(self, path: str, here: Path, content: bytes) -> bool:
+        """Every session of the repository writes to the one memory."""
+        return (
+            here.is_relative_to(self._memory)
+            and here.suffix != ".jsonl"
+            and here.is_file()
+            and self._versions(path)[1] != _version(here)
+            and here.read_bytes() != content
+        )
+
+    def _keep_beside(self, path: str, here: Path, listed: Listed, content: bytes) -> None:
+        beside = here.with_name(f"{here.name}.conflict-{files.digest(content)[:7]}")
+        files.write_atomically(beside, content)
+        notices.post(
+            self._session, f"Conflict: both sides changed {here}. The remote's version is {beside}."
+        )
+        self._note(path, listed.version, "")  # so the next command gets the host's
+
+    def _wanted_by(self, command: Sequence[str]) -> Iterator[tuple[str, Path]]:
+        for here in self._memory.rglob("*.md"):
+            yield f"{self._far_project}/memory/{here.relative_to(self._memory)}", here
+        recent = sorted(self._project.glob("*.jsonl"), key=os.path.getmtime)
+        transcripts = recent[-_RECENT_TRANSCRIPTS:]
+        for id in _session_ids(command):
+            transcripts += self._project.parent.glob(f"*/{id}.jsonl")
+            for far, folder in self._states.items():
+                for here in folder.rglob(f"*{id}*"):
+                    yield f"{far}/{here.relative_to(folder)}", here
+        for here in transcripts:
+            yield f"{self._far_project}/{here.name}", here
+
+    def _host_path(self, path: str) -> Path | None:
+        """The remote names the path, and may name only those below these few folders."""
+        if any(part in ("", ".", "..") for part in path.split("/")[1:]) or "\0" in path:
+            return None
+        if self._programs.protects(path):
+            return None
+        if path.startswith(f"{self._projects}/"):
+            rest = path.removeprefix(f"{self._projects}/").partition("/")[2]
+            if rest.startswith("memory/"):
+                return self._memory / rest.removeprefix("memory/")
+            return self._project / rest if rest else None
+        for far, folder in self._states.items():
+            if path.startswith(f"{far}/"):
+                return folder / path.removeprefix(f"{far}/")
+        return self._logins.get(path)
+
+    def _takes_login(self, path: str, here: Path, listed: Listed, content: bytes) -> bool:
+        """A login renewed there replaces the host's. One made there stays there."""
+        near = self._versions(path)[1]
+        with suppress(OSError, ValueError, msgspec.MsgspecError):
+            msgspec.json.decode(content, type=dict)
+            if near and (near == _version(here) or listed.modified > here.stat().st_mtime):
+                return True
+        self._note(path, listed.version, near)
+        return False
+
+    def _read(self, path: str, offset: int) -> Reply:
+        return self._shell.start(f"tail -c +{offset + 1} {quote(path)}")
+
+    def _send(self, path: str, here: Path) -> None:
+        version = _version(here)
+        self._shell.write(path, here.read_bytes())
+        listed = self._shell.run(f"{_STAT} {quote(path)}").decode(errors="replace")
+        self._note(path, listed.partition("|")[0], version)
+
+    def _versions(self, path: str) -> tuple[str, str]:
+        return self._seen.files.get(path, ("", ""))
+
+    def _note(self, path: str, far: str, near: str) -> None:
+        self._seen.files[path] = far, near
+        files.write_atomically(self._seen_path, msgspec.json.encode(self._seen))
+
+
+def _session_ids(command: Iterable[str]) -> list[str]:
+    return [id for word in command if len(word) < 500 for id in _SESSION_ID.findall(word)]
+
+
+def _publish_lines(here: Path, offset: int, content: bytes) -> None:
+    lines, known = content[: content.rfind(b"\n") + 1], _tail(here, offset)
+    if offset or (here.exists() and lines.startswith(known)):
+        with here.open("ab") as file:
+            file.write(lines[len(known) :])
+    elif lines:
+        files.write_atomically(here, lines)
+
+
+def _tail(path: Path, offset: int) -> bytes:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(offset)
+        return file.read()
+    return b""
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.is_file() else 0
+
+
+def _version(path: Path) -> str:
+    with suppress(OSError):
+        status = path.stat()
+        return f"{status.st_size} {status.st_mtime_ns}"
+    return ""

@@ -1,0 +1,118 @@
+"""Which environment a route's commands go to, and getting it ready for them."""
+
+import os
+from pathlib import Path
+
+from spwn_env import config, lifecycle
+from spwn_env.errors import UsageError
+from spwn_env.integrations import expiry, leases
+from spwn_env.integrations.routes import Place, Route, RouteRecord
+from spwn_env.lifecycle import Ask
+from spwn_env.model.repo import find_repo, worktree_root
+from spwn_env.model.session import Request, Session, worktree_id
+from spwn_env.model.spec import Spec
+from spwn_env.providers import kind_of
+from spwn_env.util import files
+
+
+def attach(route: Route, folder: str, ask: Ask | None = None, *, routed: bool = True) -> Session:
+    """Lease the environment for commands that start in `folder`, and have it running.
+
+    `routed` is False when the whole agent is inside, where any provider will do.
+    """
+    record = route.read()
+    root = str(worktree_root(folder) or "")
+    worktree = _worktree_for(root, record) or find_repo(folder).worktree
+    inherited_key = os.environ.get("SPWN_ENV_KEY", "")
+    key = record.key or inherited_key
+    # An environment shows one worktree, so a key has a further one for each other worktree.
+    ids = [key, f"{key}@{worktree_id(worktree)}"] if key else [worktree_id(worktree)]
+
+    for session in map(Session.named, ids):
+        if routed and not session.load():
+            _require_host_files(config.load(find_repo(worktree)).spec)
+        with leases.locked(session):
+            if not session.load():
+                lifecycle.reserve(session, Request(worktree))
+                leases.let_expire(session, key)
+            elif session.id != ids[-1] and _worktree_of(session) != worktree:
+                continue
+            leases.take(session, route.name, route.holders)
+            route.add_place(Place(inherited_key, root, worktree, str(session.folder)), record.key)
+            expiry.ensure()
+            _make_ready(route, session, worktree, ask, routed)
+            break
+    return session
+
+
+def release(route: Route) -> None:
+    """Remove the environments that were made for a route's commands and have no other user."""
+    for folder in dict.fromkeys(place.session for place in route.read().places):
+        session = Session(Path(folder))
+        if leases.expiry_key(session) is not None:
+            with leases.locked(session):
+                leases.give_up(session, route.name)
+                if not leases.is_leased(session):
+                    lifecycle.down(session)
+
+
+def ports_of(session: Session) -> str:
+    ports = ", ".join(f"{port} at {url}" for port, url in session.record.ports.items())
+    return ports and f"The user reaches the environment's port {ports}."
+
+
+def _make_ready(
+    route: Route, session: Session, worktree: str, ask: Ask | None, routed: bool
+) -> None:
+    told = route.told / session.folder.name
+    # A changed config makes a new environment, which must not happen under anyone's feet.
+    in_use = session.record.stage == "created" and (
+        told.exists() or leases.is_leased(session, ignoring=route.name) or session.open_panes()
+    )
+    keep_config = in_use or leases.expiry_key(session) is None
+    if routed:
+        recorded = session.record.spec if keep_config else None
+        _require_host_files(recorded or config.load(find_repo(worktree)).spec)
+    if keep_config:
+        lifecycle.revive(session, ask)
+    else:
+        lifecycle.up(session, Request(worktree), ask=ask)
+    ports = ports_of(session)
+    if ports and not (told.exists() and told.read_text() == ports):
+        files.write_atomically(route.news, f"spwn-env: {ports}\n")
+    if routed:
+        files.write_atomically(told, ports)
+
+
+def _require_host_files(spec: Spec) -> None:
+    if (kind := kind_of(spec)) not in ("docker", "local"):
+        raise UsageError(
+            f"Shell commands cannot be routed to this environment ({kind}): it has its own copy "
+            "of the files, while the agent would go on reading and editing the ones here.",
+            'Use the docker or local provider with workspace = "bind", or put the whole agent '
+            "inside with `spwn-env exec -- claude`.",
+        )
+
+
+def _worktree_for(root: str, record: RouteRecord) -> str:
+    """A repo nested in a known worktree is part of it, unless it is that repo's own worktree.
+
+    The session can make nested repos, and must not get to choose its config that way.
+    """
+    known = {record.home, *(place.worktree for place in record.places)} - {""}
+    around = [path for path in known if Path(root).is_relative_to(path)]
+    if not around:
+        return root or record.home
+    nearest = max(around, key=len)
+    entries = Path(find_repo(nearest).common_dir, "worktrees").glob("*/gitdir")
+    linked = [
+        (entry.parent / os.fsdecode(entry.read_bytes()).rstrip("\n")).resolve().parent
+        for entry in entries
+    ]
+    holding = [str(path) for path in linked if Path(root).is_relative_to(path)]
+    return max([nearest, *holding], key=len)
+
+
+def _worktree_of(session: Session) -> str:
+    record = session.record
+    return record.repo.worktree if record.repo else record.request.folder

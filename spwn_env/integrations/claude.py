@@ -1,0 +1,78 @@
+"""Claude Code, and workers of the Agent SDK: Bash commands go to the worktree's environment."""
+
+import os
+from pathlib import Path
+
+from spwn_env.errors import SpwnEnvError
+from spwn_env.integrations import briefing, expiry, leases, protocol, routes
+from spwn_env.integrations.protocol import Event, Hook
+from spwn_env.integrations.routes import Route
+from spwn_env.model.repo import worktree_root
+
+SHELL_TOOLS = ("Bash", "Monitor")
+
+
+def init(root: Path | None, *, remove: bool) -> list[str]:
+    from spwn_env.integrations.settings.hooks import install
+
+    users = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
+    path = (root / ".claude" if root else users) / "settings.json"
+    if remove:
+        return install(path, "claude", [])
+    lines = install(path, "claude", hooks("claude"))
+    return [*lines, "New Claude Code sessions run their shell commands in the environment."]
+
+
+def hooks(host: str) -> list[Hook]:
+    return [
+        protocol.hook(host, "SessionStart", 60),
+        protocol.guard(host, "|".join(SHELL_TOOLS), f"[ -s {routes.READY_IN_SH} ]"),
+        protocol.hook(host, "SessionEnd", 10),
+    ]
+
+
+def start(event: Event) -> None:
+    route = divert(event)
+    if route.read().key:
+        return  # Paddock's hooks are installed too, and have this session
+    protocol.add_context(briefing.after_starting(route, event.cwd))
+
+
+def divert(event: Event, key: str = "") -> Route:
+    """Turn the session's commands away from the host. This comes before any slow work."""
+    env_file = os.environ.get("CLAUDE_ENV_FILE")
+    if not env_file:
+        raise SpwnEnvError(
+            "Claude Code gave this hook no CLAUDE_ENV_FILE, so shell commands will be refused.",
+            "Upgrade Claude Code.",
+        )
+    own = Route.named(event.session_id)
+    own.open(_claude_pid(), worktree_root(event.cwd), key)
+    # Under `run`, the lease is the run's, so that no straggler keeps the environment alive.
+    route = Route.inherited() or own
+    own.divert_claude(Path(env_file), to=route)
+    expiry.ensure()
+    return route
+
+
+def guard(event: Event) -> None:
+    if event.is_for(SHELL_TOOLS) and not Route.named(event.session_id).ready.exists():
+        raise SpwnEnvError(
+            "This session's shell commands are not routed to its environment, so this one was "
+            "refused. The SessionStart hook failed, or was installed after the session began.",
+            "Start a new session, or restart Claude Code with --resume.",
+        )
+
+
+def end(event: Event) -> None:
+    Route.named(event.session_id).leave(_claude_pid())
+
+
+def _claude_pid() -> int:
+    if (pid := os.environ.get("CLAUDE_PID", "")).isdecimal():
+        return int(pid)
+    shell = leases.find_process(os.getppid())
+    return shell.parent if shell and shell.parent > 1 else os.getppid()
+
+
+EVENTS = {"SessionStart": start, protocol.GUARD: guard, "SessionEnd": end}

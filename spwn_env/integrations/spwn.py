@@ -1,0 +1,156 @@
+"""spwn: its hooks' variables, its `::spwn:set::` lines, and the hook files."""
+
+import os
+import re
+import shlex
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TextIO
+
+from spwn_env import scripts
+from spwn_env.entry import launcher
+from spwn_env.errors import SpwnEnvError, UsageError
+from spwn_env.model.session import Session
+from spwn_env.util import files, process
+
+_SIGNATURE = b"Written by `spwn-env init`."
+# Between spwn's own 10-worktree.sh and 90-worktree.sh, and before its 10-commit.sh.
+_ORDER = {"session-created": 20, "session-deleted": 20, "session-turn": 5}
+NO_HOOK_RULE = (
+    "spwn runs no hook for a project that is not a git repository, has no commit yet, or is on "
+    "no branch. Sessions of such a project run on your machine."
+)
+
+
+def in_hook() -> bool:
+    return bool(os.environ.get("SPWN_TERMINAL_ID"))
+
+
+def is_verifying() -> bool:
+    """In the hook that tests a merge, in a trial worktree that no session's environment sees."""
+    return in_hook() and os.environ.get("SPWN_EVENT") == "session-integrate"
+
+
+def is_deleting_a_shell_of(session: Session) -> bool:
+    """A shell opened on a session has that session's prefix, an id of its own, and no branch."""
+    return (
+        os.environ.get("SPWN_EVENT") == "session-deleted"
+        and os.environ.get("SPWN_TERMINAL_ID", "") not in ("", session.id)
+        and not os.environ.get("SPWN_BRANCH")
+    )
+
+
+def why_no_hook_fires(project: Path) -> SpwnEnvError | None:
+    """spwn makes a worktree, and runs hooks, only from a branch that has a commit."""
+    argv = [process.require("git", "Install git."), "rev-parse", "--abbrev-ref", "HEAD"]
+    head = process.run(argv, cwd=str(project), timeout=10)
+    if head.returncode:
+        state, remedy = "has no commit yet", "Make a commit"
+    elif head.stdout.strip() == b"HEAD":
+        state, remedy = "is on no branch (a detached HEAD)", "Check out a branch there"
+    else:
+        return None
+    return SpwnEnvError(
+        f"{project} {state}, so spwn runs no hook, and its new sessions run on your machine.",
+        f"{remedy} before you start a session.",
+    )
+
+
+def stored_prefix() -> list[str]:
+    """The words of SPWN_EXEC. They are only ever read, never run."""
+    text = os.environ.get("SPWN_EXEC", "")
+    with suppress(ValueError):
+        return shlex.split(text)
+    return text.split()  # spwn's example hook does not quote a path with an apostrophe
+
+
+def has_foreign_prefix() -> bool:
+    return bool(os.environ.get("SPWN_EXEC")) and not launcher.session_of(stored_prefix())
+
+
+def shell_example_container(prefix: list[str]) -> str | None:
+    """The container of a session that spwn's example hook made: `docker exec … spwn-<id>`."""
+    if len(prefix) < 3 or os.path.basename(prefix[0]) != "docker" or prefix[1] != "exec":
+        return None
+    terminal = os.environ.get("SPWN_TERMINAL_ID")
+    expected = re.escape(f"spwn-{terminal}") if terminal else r"spwn-(?!env-)[\w.-]+"
+    return prefix[-1] if re.fullmatch(expected, prefix[-1], re.ASCII) else None
+
+
+def report_prefixes(session: Session, stream: TextIO) -> None:
+    for key, tty in (("exec", True), ("execHeadless", False)):
+        _report(stream, key, shlex.join(launcher.prefix(session, tty=tty)))
+
+
+def report_refusal() -> None:
+    """For an `up` that cannot tell which session it is for."""
+    if in_hook() and not os.environ.get("SPWN_EXEC"):
+        refusal = "echo spwn-env up was called wrongly. See the Hooks panel. >&2; exit 125"
+        for key in ("exec", "execHeadless"):
+            _report(sys.stdout, key, shlex.join(["/bin/sh", "-c", refusal, "sh"]))
+
+
+def report_programs(session: Session, stream: TextIO) -> None:
+    _report(stream, "execShell", session.record.shell)
+    if session.spec.agent_bin:
+        _report(stream, "execBin", session.spec.agent_bin)
+
+
+def ask(question: str) -> bool:
+    """Ask in spwn's window. It declines by itself after five minutes."""
+    argv = [os.environ["SPWN_BIN"], "prompt", "--header", "spwn-env", question]
+    with suppress(OSError):
+        answer = process.run(argv, timeout=330)
+        return answer.returncode == 0 and answer.stdout.strip() == b"Yes"
+    return False
+
+
+def hook_paths(root: Path | None) -> dict[str, Path]:
+    """Where the hooks go, by event. A repo's turn hook would run after spwn's commit: too late."""
+    folder = (root or Path.home()) / ".spwn" / "hooks"
+    events = [event for event in _ORDER if root is None or event != "session-turn"]
+    return {event: folder / f"{event}.d" / f"{_ORDER[event]:02}-spwn-env.sh" for event in events}
+
+
+def is_ours(hook: Path) -> bool:
+    return hook.is_file() and _SIGNATURE in hook.read_bytes()
+
+
+def init(root: Path | None, *, remove: bool) -> list[str]:
+    hooks = hook_paths(root)
+    for path in hooks.values():
+        if os.path.lexists(path) and not is_ours(path):
+            raise SpwnEnvError(f"{path} was not written by spwn-env.", "Move it, then try again.")
+    if remove:
+        return [_remove(path) for path in hooks.values() if path.exists()] or ["Nothing to remove."]
+    lines = [_install(event, path) for event, path in hooks.items()]
+    if root:
+        lines.append("Commit .spwn: a new session sees only committed hooks.")
+    if caveat := why_no_hook_fires(root) if root else NO_HOOK_RULE:
+        lines.append(str(caveat))
+    return lines
+
+
+def _install(event: str, path: Path) -> str:
+    text = (scripts.FOLDER / "host/hooks" / f"{event}.sh").read_bytes()
+    if path.exists() and path.read_bytes() == text:
+        return f"{path} is up to date."
+    path.parent.mkdir(parents=True, exist_ok=True)
+    files.write_atomically(path, text, 0o755)
+    return f"Wrote {path}"
+
+
+def _remove(path: Path) -> str:
+    path.unlink()
+    with suppress(OSError):
+        for folder in path.parents[:3]:
+            folder.rmdir()
+    return f"Removed {path}"
+
+
+def _report(stream: TextIO, key: str, value: str) -> None:
+    if not value.isprintable():
+        raise UsageError(f"spwn cannot be given {value!r} as {key}.", "Use plain text there.")
+    stream.buffer.write(f"::spwn:set:: {key}={value}\n".encode())
+    stream.buffer.flush()

@@ -1,0 +1,122 @@
+"""Wave takes its shell only from its own environment, so `spwn-env run -- wave` routes it.
+
+The run holds the lease, and so no event of Wave's, a compaction least of all, ends anything.
+"""
+
+import os
+from pathlib import Path
+
+from spwn_env.errors import FAILURES, SpwnEnvError, explain
+from spwn_env.integrations import briefing, protocol, routes, wave_skills
+from spwn_env.integrations.protocol import Event
+from spwn_env.util import files
+
+# Wave passes over a WAVE_SHELL that it cannot run, without a word.
+_ROUTED_IN_SH = (
+    f'{{ [ -n "${routes.VARIABLE}" ] && [ -x "$WAVE_SHELL" ] && '
+    f'[ "$WAVE_SHELL" = "${{{routes.VARIABLE}%/routes/*}}/{routes.SHIM}" ]; }}'
+)
+_IS_SAFE_IN_SH = f'{{ [ "$HOOK_TOOL_NAME" != Skill ] && {_ROUTED_IN_SH}; }}'
+# Looks above the working folder, and above its repo's git folder, for a project's hooks.
+# The brackets keep the pattern from finding itself in the user's settings.
+_IN_PROJECT_IN_SH = (
+    '(for d in "$PWD" "$(git rev-parse --path-format=absolute --git-common-dir 2>/dev/null)"; do '
+    """while [ "$d" != "${d%/*}" ]; do grep -qs 'hook wave Session[S]tart' """
+    '"$d/.wave/settings.json" && exit; d=${d%/*}; done; done; exit 1)'
+)
+_SETTINGS = ".wave/settings.json"
+_TOOLS = "Bash|Skill"
+HOOKS = (protocol.hook("wave", "SessionStart", 60), protocol.guard("wave", _TOOLS, _IS_SAFE_IN_SH))
+# Wave reads a project's settings only in the very folder that it starts in, and the user's always.
+_PROJECTS_GUARD = protocol.guard("wave", _TOOLS, f"{_IS_SAFE_IN_SH} || ! {_IN_PROJECT_IN_SH}")
+
+_ADVICE = (
+    "Start Wave with `spwn-env run -- wave`.",
+    "Wave has no hook for these, so they still run on this machine: !`cmd` in a skill or command "
+    "that you call as /name, and a !cmd that you type in a Wave started without `run`.",
+)
+
+
+def init(root: Path | None, *, remove: bool) -> list[str]:
+    from spwn_env.integrations.settings.hooks import install
+
+    users = Path.home() / _SETTINGS
+    if root is None or root == Path.home().resolve():
+        left = [_PROJECTS_GUARD] if any(_projects().glob("*")) else []
+        lines = install(users, "wave", left if remove else HOOKS)
+        if remove and left:
+            lines = [f"{users} now has only the guard for projects with hooks of their own."]
+    else:
+        lines = install(root / _SETTINGS, "wave", () if remove else HOOKS)
+        try:
+            lines += _guard_subfolders(root, users, remove=remove)
+        except FAILURES as error:
+            lines.append(f"Warning: {explain(error).cause}")
+            if not remove:
+                lines.append(
+                    "So a Wave started without `run`, in a subfolder or with -w, runs commands on "
+                    "this machine. Fix that, then run this again, or with --global."
+                )
+    return lines if remove else [*lines, *_ADVICE]
+
+
+def _guard_subfolders(root: Path, users: Path, *, remove: bool) -> list[str]:
+    """Keep a guard in the user's settings for as long as one of their projects has our hooks."""
+    from spwn_env.integrations.settings.hooks import install
+
+    note = _projects() / files.digest(str(root))
+    if remove:
+        note.unlink(missing_ok=True)
+    else:
+        files.write_atomically(files.private_dir(note.parent) / note.name, str(root))
+    settings = users.read_bytes() if users.exists() else b""
+    if b"spwn-env hook wave SessionStart" in settings:
+        return []  # the global hooks guard every folder
+    if remove:
+        is_unused = b"spwn-env hook wave" in settings and not any(_projects().glob("*"))
+        return install(users, "wave", ()) if is_unused else []
+    return [
+        *install(users, "wave", [_PROJECTS_GUARD]),
+        "That one guards this project's subfolders and worktrees (wave -w), where Wave does not "
+        "read its settings. Unlike --global it leaves other projects alone. Teammates get it by "
+        "running this command too.",
+    ]
+
+
+def _projects() -> Path:
+    return files.state_dir() / "settings" / "wave-projects"
+
+
+def start(event: Event) -> None:
+    if route := _route():
+        protocol.add_context(briefing.after_starting(route, event.cwd))
+    else:
+        protocol.add_context(str(_not_routed()))
+
+
+def guard(event: Event) -> None:
+    route = _route()
+    if event.tool_name == "Skill":
+        given = event.tool_input if isinstance(event.tool_input, dict) else {}
+        starts = [event.cwd, os.environ.get("WAVE_PROJECT_DIR"), route and route.read().home]
+        folders = [each for s in starts if s for each in (Path(s), *Path(s).parents)]
+        name, arguments = (str(given.get(key) or "") for key in ("skill_name", "args"))
+        wave_skills.refuse_inline_commands(name, arguments, folders)
+    elif event.is_for(("Bash",)) and not route:
+        raise _not_routed()
+
+
+def _route() -> routes.Route | None:
+    shell = os.environ.get("WAVE_SHELL", "")
+    is_ours = shell == str(routes.shim()) and os.access(shell, os.X_OK)
+    return routes.Route.inherited() if is_ours else None
+
+
+def _not_routed() -> SpwnEnvError:
+    return SpwnEnvError(
+        "Shell commands are refused: this Wave would run them on the user's machine.",
+        "Start Wave with `spwn-env run -- wave`.",
+    )
+
+
+EVENTS = {"SessionStart": start, protocol.GUARD: guard}

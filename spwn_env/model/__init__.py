@@ -1,0 +1,1 @@
+"""The data that the rest shares: what is wanted, what is recorded, and what is to be made."""

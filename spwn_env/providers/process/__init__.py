@@ -1,0 +1,1 @@
+"""Environments that are plain processes: on this machine, in a sandbox, or over SSH."""

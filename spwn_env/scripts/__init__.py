@@ -1,0 +1,31 @@
+"""The scripts that we ship, by where they run, and the writing of shell text.
+
+host/ runs on the user's machine, inside/ in an environment, and image/ before one starts.
+"""
+
+import re
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from shlex import quote
+
+FOLDER = Path(__file__).parent
+
+
+@cache
+def source(name: str) -> str:
+    return (FOLDER / name).read_text(encoding="utf-8")
+
+
+def assignments(**variables: str) -> str:
+    return "".join(f"{name}={quote(value)}\n" for name, value in variables.items())
+
+
+def exports(env: Mapping[str, str]) -> str:
+    """Shell text that gives these variables to the command in "$@"."""
+    return "\n".join(
+        f"export {name}={quote(value)}"
+        if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)
+        else f'set -- env {quote(f"{name}={value}")} "$@"'  # a shell cannot hold a name like a.b
+        for name, value in env.items()
+    )

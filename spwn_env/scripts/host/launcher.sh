@@ -1,0 +1,67 @@
+# shellcheck shell=sh disable=SC2154
+# The start of every launcher: enter --tty|--pipe [--cwd DIR] COMMAND…
+# launcher.py writes the spwn_* values above this, and the provider's part below it.
+# Names have a prefix so that they cannot change a variable that the command inherits.
+
+spwn_refuse() {
+    printf 'spwn-env: %s\n%s\n' "$1" "$2" >&2
+    exit 125
+}
+
+# Runs spwn-env as the hook that wrote this launcher would have, wherever it is installed now.
+spwn_env() (
+    eval "$spwn_context"
+    if [ -x "$spwn_python" ] && [ -f "$spwn_main" ]; then
+        exec "$spwn_python" -I "$spwn_main" "$@"
+    fi
+    PATH=$PATH:$HOME/.local/bin
+    command -v spwn-env >/dev/null || spwn_refuse \
+        "The environment needs repair, and spwn-env is no longer installed." \
+        "Install it again, then reopen this pane."
+    exec spwn-env "$@"
+)
+
+spwn_require_room() {
+    [ -d "$spwn_folder" ] || return 0
+    (echo >"$spwn_folder/.room$$") >/dev/null 2>&1
+    set -- $?
+    PATH=$spwn_path rm -f "$spwn_folder/.room$$"
+    [ "$1" = 0 ] || spwn_refuse \
+        "The disk is full, or cannot be written ($spwn_folder), so the command was not run." \
+        "Free some space (\`spwn-env gc\` may help) and try again."
+}
+
+# Hosts put `env NAME=VALUE…` first. With no program after that, `env` would print and exit 0.
+# So would bash's `exec`, given only what it takes for an option.
+spwn_names_a_program() {
+    case ${1-} in '' | -*) return 1 ;; env | */env) shift ;; *) return 0 ;; esac
+    for spwn_word; do
+        case $spwn_word in '') return 1 ;; -*) return 0 ;; *=*) ;; *) return 0 ;; esac
+    done
+    [ $# = 0 ]
+}
+
+# Repairs the environment and starts over. Only for a command that is known not to have started.
+spwn_revive() {
+    spwn_require_room
+    [ "$spwn_tries" -lt 3 ] && [ -z "${SPWN_ENV_STEP-}" ] || spwn_refuse \
+        "Could not enter the environment, so the command was not run." \
+        "Run \`spwn-env doctor\`, or make the environment again with \`spwn-env up --rebuild\`."
+    spwn_env revive -- "$spwn_folder" </dev/null >&2 || exit 125
+    exec /bin/sh "$spwn_folder/enter" --tries $((spwn_tries + 1)) "--$spwn_mode" \
+        --cwd "$spwn_cwd" -- "$@"
+}
+
+spwn_mode=pipe spwn_cwd='' spwn_tries=0
+while :; do
+    case ${1-} in
+        --tty | --pipe | --watch) spwn_mode=${1#--} ;;
+        --cwd) spwn_cwd=$2 && shift ;;
+        --tries) spwn_tries=$2 && shift ;;
+        --) shift && break ;;
+        *) break ;;
+    esac
+    shift
+done
+spwn_names_a_program "$@" ||
+    spwn_refuse "No command was given." "Usage: $0 --tty|--pipe [--cwd DIR] COMMAND…"

@@ -1,0 +1,237 @@
+#!/bin/sh
+# One end of the sync, as functions for workspaces/sync/peer.py, which sets $store and $work.
+# $store is a git folder of our own, in which a snapshot of $work is a tree. The host's end
+# only takes snapshots; the other end also applies them, and keeps the session's repository.
+# shellcheck disable=SC2154
+
+snapshots() {
+  GIT_CONFIG_NOSYSTEM=1 GIT_CONFIG_GLOBAL=/dev/null \
+    git -C "$work" --git-dir="$store" --work-tree=. "$@"
+}
+
+# in_repo FOLDER ARGUMENT…: git in the session's repository, or in a submodule of it.
+in_repo() (
+  cd "$work/$1" || exit
+  shift
+  exec git --git-dir=.git -c core.hooksPath=/dev/null -c core.fsmonitor= "$@"
+)
+
+# make_store OBJECT_FORMAT IGNORE_CASE BORROWED_OBJECTS
+make_store() {
+  mkdir -p "$store/objects/info" "$store/refs" "$store/info" "$store/history/pack"
+  rm -f "$store/index" "$store/index.lock" "$store/tree" "$store/identity" "$store/applied"
+  rm -f "$store/refs/remote-tree"
+  echo 'ref: refs/heads/none' >"$store/HEAD"
+  printf '%s\n' "$3" >"$store/objects/info/alternates"
+  # This outranks every .gitattributes, so bytes travel as they are and no filter ever runs.
+  echo '* -text -eol -filter -ident -working-tree-encoding' >"$store/info/attributes"
+  {
+    printf '%s\n' '[user]' name=spwn-env email=spwn-env@localhost '[gc]' auto=0 \
+      '[core]' "ignoreCase=$2" precomposeUnicode=true protectHFS=true autocrlf=false \
+      fileMode=true fsmonitor= hooksPath=/dev/null excludesFile=/dev/null compression=1 \
+      untrackedCache=true logAllRefUpdates=false
+    [ "$1" = sha1 ] || printf '%s\n' repositoryFormatVersion=1 '[extensions]' "objectFormat=$1"
+  } >"$store/config"
+  snapshots read-tree --empty
+}
+
+# make_copy OBJECT_FORMAT IDENTITY: the far end. Whatever files it has are left as they are.
+make_copy() {
+  mkdir -p "$work" "$store"
+  take_turn
+  make_store "$1" false "$store/history"
+  make_repo . "$1"
+  echo "$2" >"$store/identity"
+}
+
+share_ignore_rules() {
+  cp "$store/info/exclude" "$work/.git/info/exclude"
+}
+
+# Waits for a request that an earlier link left running.
+take_turn() {
+  waited=0
+  while { read -r holder <"$store/busy"; } 2>/dev/null && kill -0 "$holder" 2>/dev/null &&
+    [ "$holder" != $$ ] && [ $((waited += 1)) -lt 300 ]; do
+    sleep 0.1
+  done
+  echo $$ >"$store/busy"
+  trap ': >"$store/busy"' EXIT
+  [ ! -e "$store/index.lock" ] || rm -f "$store/index.lock"
+}
+
+remember() {
+  rm -f "$store/tree"
+  commit=$(snapshots commit-tree -m snapshot "$1")
+  echo "$commit" >"$store/HEAD.new"
+  mv -f "$store/HEAD.new" "$store/HEAD"
+  echo "$1" >"$store/tree"
+}
+
+# Git takes a nested repository for plain files once the index has an entry below it.
+add_everything() {
+  seeded=
+  for _ in 1 2 3 4 5 6 7 8; do
+    # 1: some file cannot be read. More: one went away while it was being read.
+    snapshots add --all --ignore-errors 2>/dev/null || [ $? = 1 ] ||
+      { [ $((failures += 1)) -lt 4 ] && continue; } || snapshots add --all
+    left=$(snapshots ls-files -t --stage --others --exclude-standard | sed '/^H 1[02]/d')
+    nested=$(printf '%s\n' "$left" | sed -n -e 's|^? \(.*\)/\("\{0,1\}\)$|\1\2|p' \
+      -e 's|^H 160000 [0-9a-f]* 0.||p')
+    [ "$nested" != "$seeded" ] && [ -n "$nested" ] || break
+    seeded=$nested
+    blob=$(snapshots hash-object -w --stdin </dev/null)
+    printf '%s\n' "$nested" | sed -e 's|"\{0,1\}$|/.spwn-env-seed&|' -e "s|^|100644 $blob	|" |
+      snapshots update-index --index-info
+  done
+}
+
+# add_listed COMMAND…: adds the paths that it prints, even ignored ones. Git gives up on all of
+# them when one is a folder or cannot be read, so the second try goes without those.
+add_listed() {
+  "$@" | snapshots update-index --add --remove --replace -z --stdin && return
+  # shellcheck disable=SC2016
+  "$@" | xargs -0 sh -c 'cd "$0" && for path; do
+    if [ -h "$path" ] || { [ -f "$path" ] && [ -r "$path" ]; }; then printf "%s\0" "$path"; fi
+  done' "$work" | snapshots update-index --add --replace -z --stdin || :
+} 2>/dev/null
+
+snapshot() {
+  take_turn
+  [ ! -s "$store/forced" ] || add_listed cat "$store/forced"
+  changes=$(snapshots status --porcelain --no-renames --ignore-submodules=dirty -unormal \
+    2>"$store/warnings") || { cat "$store/warnings" >&2 && return 1; }
+  if [ -n "$changes" ] || ! { read -r tree <"$store/tree"; } 2>/dev/null; then
+    failures=0
+    add_everything
+    tree=$(snapshots write-tree)
+    remember "$tree"
+  fi
+  # Git caches a folder that it could not open as empty, and may miss the `chmod` that opens it.
+  [ ! -s "$store/warnings" ] ||
+    snapshots -c core.untrackedCache=false update-index --no-untracked-cache
+  echo "tree $tree"
+}
+
+# What the last snapshot lacks. Of a folder that it cannot open, git only warns.
+left_out() {
+  LC_ALL=C snapshots ls-files --others --exclude-standard 2>&1 |
+    sed -e "s|^warning: could not open directory '\(.*\)/': .*|\1|" \
+      -e '\|/"\{0,1\}$|d' -e '/^warning: /d'
+  snapshots ls-files --modified 2>/dev/null | while IFS= read -r path; do
+    [ -r "$work/$path" ] || printf '%s\n' "$path"
+  done
+}
+
+# The session's other worktrees are not synced, but its branches are. So this commits what only
+# such a worktree holds, to a branch of its own.
+save_other_worktrees() {
+  for entry in "$work"/.git/worktrees/*; do
+    { read -r pointer <"$entry/gitdir" && cd "$entry" && cd "${pointer%/.git}"; } 2>/dev/null ||
+      continue
+    save_worktree "left-in-${entry##*/}"
+  done
+}
+
+save_worktree() (
+  git() {
+    command git --git-dir=.git -c core.hooksPath=/dev/null -c core.fsmonitor= \
+      -c user.name=spwn-env -c user.email=spwn-env@localhost "$@"
+  }
+  export GIT_INDEX_FILE="$store/other-index"
+  rm -f "$GIT_INDEX_FILE" "$GIT_INDEX_FILE.lock"
+  [ ! -e "$entry/index" ] || cp -p "$entry/index" "$GIT_INDEX_FILE"
+  git add --all
+  tree=$(git write-tree)
+  commit=$(git rev-parse -q --verify HEAD) || :
+  if [ "$tree" != "$(git rev-parse -q --verify 'HEAD^{tree}')" ]; then
+    commit=$(git commit-tree -m "Uncommitted work in $PWD" ${commit:+-p "$commit"} "$tree")
+  fi
+  [ -z "$(git for-each-ref --count=1 --contains="$commit" refs/heads refs/remotes)" ] || return 0
+  git update-ref "refs/heads/$1" "$commit"
+)
+
+# survey FOLDER…: who this copy is, its repositories' refs, and then its files.
+survey() {
+  [ -f "$store/identity" ] && [ -f "$store/index" ] && [ -e "$work/.git" ] || return 0
+  read -r identity <"$store/identity"
+  echo "identity $identity"
+  take_turn
+  if { read -r applied <"$store/applied"; } 2>/dev/null; then echo "applied $applied"; fi
+  for folder; do
+    echo repo
+    [ ! -e "$work/$folder/.git" ] || list_refs "$folder"
+  done
+  snapshot
+}
+
+list_refs() {
+  refs=$(in_repo "$1" for-each-ref --format='ref %(objectname) %(refname) %(HEAD)' \
+    refs/heads refs/stash)
+  printf 'present\n%s\n' "$refs"
+  case $refs in *' *'*) ;; *)
+    if head=$(in_repo "$1" rev-parse -q --verify HEAD); then echo "ref $head HEAD *"; fi ;;
+  esac
+  case $refs in *' refs/stash '*)
+    in_repo "$1" rev-list -g refs/stash | sed 's|^\(.\{8\}\).*|ref & refs/stash-\1|' ;;
+  esac
+  for sign in rebase-merge rebase-apply MERGE_HEAD CHERRY_PICK_HEAD REVERT_HEAD; do
+    [ ! -e "$work/$1/.git/$sign" ] || echo busy
+  done
+}
+
+# apply OLD NEW RECEIPT. Git refuses if that would overwrite an edit made since OLD.
+apply() {
+  take_turn
+  read -r tree <"$store/tree"
+  [ "$tree" = "$1" ]
+  # It would overwrite an ignored file, though, unless that is in the index.
+  add_listed snapshots diff-tree -r -z --name-only --diff-filter=A "$1" "$2"
+  snapshots -c checkout.workers=0 read-tree -m -u "$1" "$2"
+  echo "$3" >"$store/applied"
+  remember "$2"
+}
+
+# Drops every snapshot but the last.
+tidy() {
+  snapshots repack -adlq --window=0
+  snapshots prune
+}
+
+# make_repo FOLDER OBJECT_FORMAT. It borrows the history that the host sends.
+make_repo() {
+  if [ ! -e "$work/$1/.git" ]; then
+    GIT_DEFAULT_HASH=$2 git init -q --template= "$work/$1"
+  fi
+  if [ -d "$work/$1/.git" ]; then
+    mkdir -p "$work/$1/.git/info" "$work/$1/.git/hooks"
+  fi
+  lend_history "$1"
+}
+
+lend_history() {
+  borrowed=$work/$1/.git/objects/info/alternates
+  [ ! -d "$work/$1/.git" ] || grep -qsxF "$store/history" "$borrowed" ||
+    printf '%s\n' "$store/history" >>"$borrowed"
+}
+
+# receive_history FOLDER <PACK. The session may have made that repository anew.
+receive_history() {
+  lend_history "$1"
+  GIT_OBJECT_DIRECTORY=$store/history snapshots index-pack --stdin >/dev/null
+}
+
+# follow FOLDER OLD NEW: HEAD has moved, so move the index, keeping what is staged if that can be.
+follow() {
+  if [ "$1" = . ] && [ ! -e "$work/.git/index" ] && [ -d "$work/.git" ]; then
+    cp -p "$store/index" "$work/.git/index" # it knows the files' times, which saves reading them
+  fi
+  for _ in 1 2 3 4 5 6 7 8 9; do
+    if { [ -n "$2" ] && in_repo "$1" read-tree -m -i "$2" "$3"; } 2>/dev/null ||
+      in_repo "$1" read-tree --reset "$3" 2>/dev/null; then
+      return
+    fi
+    sleep 0.2
+  done
+  in_repo "$1" read-tree --reset "$3"
+}

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of sessions: files, messages and other programs."""

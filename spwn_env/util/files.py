@@ -1,0 +1,131 @@
+"""Writing files so that a reader, or a kill, never meets half of one."""
+
+import fcntl
+import os
+import time
+from _blake2 import blake2b  # hashlib's own, without the cost of loading OpenSSL
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[1]
+_SHORT_WAITS = 100  # two seconds are not worth a message
+
+
+def xdg_dir(variable: str, default: str) -> Path:
+    value = os.environ.get(variable, "")
+    return (Path(value) if os.path.isabs(value) else Path.home() / default) / "spwn-env"
+
+
+def state_dir() -> Path:
+    return xdg_dir("XDG_STATE_HOME", ".local/state")
+
+
+def cache_dir() -> Path:
+    return xdg_dir("XDG_CACHE_HOME", ".cache")
+
+
+def image_source(name: str) -> Path:
+    """A folder of images/, which is inside the package once installed, and beside it in a clone."""
+    installed = PACKAGE / "images" / name
+    return installed if installed.is_dir() else PACKAGE.parent / "images" / name
+
+
+def private_dir(path: Path) -> Path:
+    """Make a folder, and its missing parents, for their owner alone."""
+    if not path.is_dir():
+        private_dir(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)
+    return path
+
+
+def write_atomically(path: Path, content: bytes | str, mode: int = 0o600) -> None:
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            os.fchmod(file.fileno(), mode)
+            file.write(os.fsencode(content))
+        os.replace(draft, path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
+
+
+@contextmanager
+def locked(
+    folder: Path,
+    *,
+    shared: bool = False,
+    wait: bool = True,
+    on_wait: Callable[[], None] | None = None,
+) -> Iterator[None]:
+    """Make `folder` and hold it. Its holder may delete it; the kernel lets go on a kill.
+
+    Without `wait`, raises BlockingIOError when another process holds it.
+    """
+    operation = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
+    while True:
+        try:
+            handle = os.open(private_dir(folder), os.O_RDONLY)
+        except FileNotFoundError:
+            continue
+        try:
+            _take(handle, operation, on_wait)
+            held = False
+            with suppress(FileNotFoundError):
+                held = os.path.samestat(os.fstat(handle), os.stat(folder))
+            if held:
+                yield
+                return
+        finally:
+            os.close(handle)
+
+
+def _take(handle: int, operation: int, on_wait: Callable[[], None] | None) -> None:
+    if on_wait:
+        for _ in range(_SHORT_WAITS):
+            with suppress(BlockingIOError):
+                return fcntl.flock(handle, operation | fcntl.LOCK_NB)
+            time.sleep(0.02)
+        on_wait()
+    return fcntl.flock(handle, operation)
+
+
+@contextmanager
+def named_lock(name: str, *, wait: bool = True) -> Iterator[None]:
+    """One process at a time does the work of this name, such as making a shared image."""
+    folder = cache_dir() / "locks" / name
+    with locked(folder, wait=wait):
+        try:
+            yield
+        finally:
+            folder.rmdir()
+
+
+def remove_tree(path: Path) -> None:
+    """Remove a folder of ours, read-only subfolders too (Go's module cache has them)."""
+    import shutil
+
+    shutil.rmtree(path, ignore_errors=True)
+    if not os.path.lexists(path):
+        return
+    if path.is_symlink() or not path.is_dir():
+        path.unlink()
+        return
+    path.chmod(0o700)
+    for parent, folders, _ in os.walk(path):
+        for folder in (Path(parent, name) for name in folders):
+            try:
+                folder.rmdir()  # an empty one may be root's, as an overlay mount leaves it
+            except OSError:
+                if not folder.is_symlink():
+                    folder.chmod(0o700)
+    shutil.rmtree(path)
+
+
+def digest(*parts: bytes | str) -> str:
+    """A short name for some content."""
+    total = blake2b(digest_size=12)
+    for part in map(os.fsencode, parts):
+        total.update(b"%d:%s" % (len(part), part))
+    return total.hexdigest()

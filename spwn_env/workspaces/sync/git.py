@@ -1,0 +1,162 @@
+"""Git on the host, set up so that nothing in the worktree can make it run a program."""
+
+import os
+import subprocess
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from spwn_env.errors import SpwnEnvError
+from spwn_env.util import output, process
+
+SYMLINK, EXECUTABLE, PLAIN, GITLINK = "120000", "100755", "100644", "160000"
+_SECONDS = 1800
+
+
+class GitFailed(SpwnEnvError):
+    pass
+
+
+class Entry(NamedTuple):
+    mode: str
+    oid: str
+
+
+class Change(NamedTuple):
+    path: str
+    old: Entry | None
+    new: Entry | None
+
+
+def plain_environment() -> dict[str, str]:
+    """Without GIT_DIR and the like, which are set when we are called from a git hook."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("GIT_") or name in ("GIT_CONFIG_GLOBAL", "GIT_EXEC_PATH")
+    }
+
+
+class Git:
+    def __init__(self, git_dir: str | Path, worktree: str, **env: str) -> None:
+        self.git_dir = Path(git_dir)
+        self.worktree = worktree
+        self._program = process.require("git", "Install git.")
+        self._env = plain_environment() | {"GIT_DIR": str(git_dir), "GIT_WORK_TREE": worktree} | env
+
+    @classmethod
+    def of_store(cls, store: Path, worktree: str, **env: str) -> "Git":
+        return cls(store, worktree, GIT_CONFIG_NOSYSTEM="1", GIT_CONFIG_GLOBAL=os.devnull, **env)
+
+    @classmethod
+    def of_user(cls, git_dir: str, worktree: str, config: Mapping[str, str]) -> "Git":
+        """The user's repository, less its hooks and the filters that .gitattributes could name."""
+        off = {key: "" for key in config if key.startswith("filter.")}
+        off |= {"core.hooksPath": os.devnull, "core.fsmonitor": "", "submodule.recurse": "false"}
+        env = {"GIT_CONFIG_COUNT": str(len(off))}
+        for number, (key, value) in enumerate(off.items()):
+            env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+        return cls(git_dir, worktree, **env)
+
+    def attempt(
+        self, *args: str, input: str | IO[bytes] = "", sink: IO[bytes] | None = None
+    ) -> subprocess.CompletedProcess[bytes]:
+        started = time.monotonic()
+        if not isinstance(input, str):
+            input.seek(0)
+        done = subprocess.run(
+            [self._program, *args],
+            input=os.fsencode(input) if isinstance(input, str) else None,
+            stdin=None if isinstance(input, str) else input,
+            stdout=sink or subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            cwd=self.worktree,
+            env=self._env,
+            timeout=_SECONDS,
+        )
+        output.trace(f"git {args[0]}", time.monotonic() - started)
+        return done
+
+    def __call__(
+        self, *args: str, input: str | IO[bytes] = "", sink: IO[bytes] | None = None
+    ) -> str:
+        done = self.attempt(*args, input=input, sink=sink)
+        if done.returncode:
+            raise GitFailed(
+                f"The sync's `git {args[0]}` failed: {output.harmless(done.stderr).strip()}",
+                "Fix that, then try again. Nothing is lost.",
+            )
+        return os.fsdecode(done.stdout or b"").removesuffix("\n")
+
+    def succeeds(self, *args: str) -> bool:
+        return self.attempt(*args).returncode == 0
+
+    def changes(self, old: str, new: str) -> list[Change]:
+        return [] if old == new else parse_changes(self("diff-tree", "-r", "-z", old, new))
+
+    def files(self, tree: str) -> dict[str, Entry]:
+        rows = (row.partition("\t") for row in split(self("ls-tree", "-r", "-z", tree)))
+        return {path: Entry(*about.split()[::2]) for about, _, path in rows}
+
+    def stage(self, entries: Iterable[tuple[str, Entry | None]], null: str) -> None:
+        """Set or drop entries of the index, without looking at the worktree."""
+        ordered = sorted(entries, key=lambda item: item[1] is not None)
+        rows = (f"{' '.join(entry or ('0', null))}\t{path}\0" for path, entry in ordered)
+        self("update-index", "-z", "--index-info", input="".join(rows))
+
+    def pack(self, wanted: Iterable[str], known: Iterable[str], sink: IO[bytes]) -> None:
+        self(*PACK, input=revisions(wanted, known), sink=sink)
+
+    @contextmanager
+    def blobs(self) -> Iterator["Blobs"]:
+        pipe = subprocess.PIPE
+        with subprocess.Popen(
+            [self._program, "cat-file", "--batch"],
+            stdin=pipe,
+            stdout=pipe,
+            stderr=subprocess.DEVNULL,
+            cwd=self.worktree,
+            env=self._env,
+        ) as child:
+            yield Blobs(child)
+
+
+class Blobs:
+    def __init__(self, child: subprocess.Popen[bytes]) -> None:
+        assert child.stdin and child.stdout
+        self._requests, self._replies = child.stdin, child.stdout
+
+    def read(self, oid: str) -> bytes:
+        self._requests.write(f"{oid}\n".encode())
+        self._requests.flush()
+        header = self._replies.readline().split()
+        if header[1:2] != [b"blob"]:
+            raise GitFailed(f"The sync is missing the file content {oid}.", "Try again.")
+        content = self._replies.read(int(header[2]))
+        self._replies.read(1)
+        return content
+
+
+# Searching for new deltas takes longer than sending what they would save.
+PACK = ("pack-objects", "--revs", "--stdout", "-q", "--window=0", "--delta-base-offset")
+
+
+def revisions(wanted: Iterable[str], known: Iterable[str]) -> str:
+    return "".join([*(f"{oid}\n" for oid in wanted), *(f"^{oid}\n" for oid in known)])
+
+
+def split(listing: str) -> list[str]:
+    return listing.split("\0")[:-1]
+
+
+def parse_changes(raw: str) -> list[Change]:
+    fields = split(raw)
+    changes = []
+    for about, path in zip(fields[::2], fields[1::2], strict=True):
+        old_mode, new_mode, old_oid, new_oid, _ = about.lstrip(":").split()
+        old = Entry(old_mode, old_oid) if int(old_mode) else None
+        new = Entry(new_mode, new_oid) if int(new_mode) else None
+        changes.append(Change(path, old, new))
+    return changes

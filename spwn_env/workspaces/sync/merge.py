@@ -1,0 +1,152 @@
+"""Bringing the remote's changes into the host's worktree, a path at a time, losing neither side."""
+
+import errno
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from spwn_env.util import files
+from spwn_env.workspaces.sync.git import GITLINK, SYMLINK, Blobs, Change, Entry, Git, GitFailed
+from spwn_env.workspaces.sync.guard import Guard, is_in_worktree
+from spwn_env.workspaces.sync.worktree import Edited, Found, InTheWay, Worktree
+
+
+def looks_emptied(before: Iterable[str], changes: list[Change]) -> bool:
+    """Is this a wipe, not an edit? `rm -rf *` spares dot files, and a move adds what it deletes."""
+    deleted = {change.path for change in changes if change.new is None}
+    added = sum(change.old is None for change in changes)
+    left = set(before) - deleted
+    if added * 2 >= len(deleted) or any(not path.startswith(".") for path in left):
+        return False
+    return not left or sum(not path.startswith(".") for path in deleted) > 1
+
+
+class Merge:
+    def __init__(
+        self,
+        store: Git,
+        blobs: Blobs,
+        worktree: Worktree,
+        guard: Guard,
+        kept: Path,
+        report: Callable[[str], None],
+    ) -> None:
+        self._store, self._blobs, self._worktree = store, blobs, worktree
+        self._guard, self._kept, self._report = guard, kept, report
+        self.taken: list[Change] = []  # the changes that the host's files now account for
+        self.present: dict[str, Entry] = {}  # files to sync from now on, even if ignored
+
+    def take(self, changes: Iterable[Change]) -> None:
+        # Deletions go first: they make room where a file becomes a folder, or changes its case.
+        for change in sorted(changes, key=lambda change: change.new is not None):
+            if any(entry and entry.mode == GITLINK for entry in change[1:]):
+                change = Change(change.path, *map(_unless_gitlink, change[1:]))
+            if change.old == change.new:
+                continue
+            if why := self._try(change):
+                self._hold(change, why)
+            else:
+                self.taken.append(change)
+
+    def _try(self, change: Change) -> str | None:
+        """Returns why the change is held back, if it is."""
+        if not is_in_worktree(change.path):
+            return "it is not a path of the worktree"
+        for _ in range(5):
+            try:
+                return self._merge(change)
+            except Edited:
+                continue
+            except InTheWay as obstacle:
+                if self._guard.protects(change.path):
+                    return _PROTECTED
+                return self._keep_beside(change, obstacle.path)
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                return error.strerror or str(error)
+            except ValueError:
+                return "it is not a valid symlink"
+        return "it keeps changing on this machine"
+
+    def _merge(self, change: Change) -> str | None:
+        path, old, new = change
+        found = self._worktree.read(path)
+        ours = found.entry if found else None
+        if ours != new and self._guard.protects(path):
+            return _PROTECTED
+        if new is None:
+            if found and ours == old:
+                self._worktree.delete(path, found)
+            elif found:
+                self._report(f"Conflict: {path} was edited here and deleted there. It is kept.")
+            return None
+        if found is None or ours == old:
+            self._worktree.write(path, new.mode, self._blobs.read(new.oid), found)
+            if ours != old:
+                self._report(f"Conflict: {path} was deleted here and edited there. It is kept.")
+        elif ours != new:
+            merged = self._combine(old, found, new)
+            if merged is None:
+                self.present[path] = new
+                return self._keep_beside(change, path)
+            self._worktree.write(path, *merged, found)
+        self.present[path] = new
+        return None
+
+    def _combine(self, old: Entry | None, ours: Found, new: Entry) -> tuple[str, bytes] | None:
+        """The mode and content that have both sides' edits, unless those overlap."""
+        if SYMLINK in (ours.entry.mode, new.mode, old and old.mode):
+            return None
+        mode = new.mode if old and old.mode == ours.entry.mode else ours.entry.mode
+        if new.oid in (ours.entry.oid, old and old.oid):
+            return mode, ours.content
+        if old is None:
+            return None
+        theirs = self._blobs.read(new.oid)
+        if ours.entry.oid == old.oid:
+            return mode, theirs
+        try:
+            versions = {"ours": ours.content, "base": self._blobs.read(old.oid), "theirs": theirs}
+        except GitFailed:
+            return None
+        paths = [self._store.git_dir / f"merge-{name}" for name in versions]
+        for path, content in zip(paths, versions.values(), strict=True):
+            path.write_bytes(content)
+        merged = self._store.attempt("merge-file", "-p", *map(str, paths))
+        return None if merged.returncode else (mode, merged.stdout)
+
+    def _keep_beside(self, change: Change, obstacle: str) -> str | None:
+        """The host's version keeps the name; the remote's gets one of its own."""
+        if change.new is None:
+            return None
+        tag = change.new.oid[:7] if obstacle == change.path else "folder"
+        beside = f"{obstacle}.conflict-{tag}{change.path.removeprefix(obstacle)}"
+        try:
+            found = self._worktree.read(beside)
+            if found is None:
+                content = self._blobs.read(change.new.oid)
+                self._worktree.write(beside, change.new.mode, content, None)
+            elif found.entry.oid != change.new.oid:
+                return self._keep_beside(change._replace(path=beside), beside)
+        except (Edited, InTheWay, OSError, ValueError):
+            return "it conflicts with a file on this machine"
+        self.present[beside] = change.new
+        self._report(f"Conflict: both sides changed {obstacle}. The remote's version is {beside}.")
+        return None
+
+    def _hold(self, change: Change, why: str) -> None:
+        if change.new is None:
+            self._report(f"Held back the deletion of {change.path}: {why}.")
+            return
+        readable = "".join(c if c.isascii() and c.isprintable() else "_" for c in change.path)
+        copy = self._kept / f"{change.new.oid[:7]}-{readable.replace('/', '_')[-150:]}"
+        files.private_dir(self._kept)
+        files.write_atomically(copy, self._blobs.read(change.new.oid))
+        self._report(f"Held back a change to {change.path}: {why}. The remote's version is {copy}.")
+
+
+_PROTECTED = "this machine runs or trusts that path"
+
+
+def _unless_gitlink(entry: Entry | None) -> Entry | None:
+    return None if entry and entry.mode == GITLINK else entry

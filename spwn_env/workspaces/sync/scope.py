@@ -1,0 +1,75 @@
+"""What is synced besides the files that git does not ignore: worked out on the host, for both."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from spwn_env.errors import UsageError
+from spwn_env.model.repo import Repo, find_repo
+from spwn_env.workspaces.sync.git import GITLINK, Git, split
+from spwn_env.workspaces.sync.guard import is_in_worktree
+from spwn_env.workspaces.sync.worktree import DRAFT_PREFIX
+
+
+def ignore_rules(repo: Repo, config: Mapping[str, str]) -> bytes:
+    """The user's rules that are in no .gitignore."""
+    settings = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
+    personal = os.path.expanduser(config.get("core.excludesfile", f"{settings}/git/ignore"))
+    rules = []
+    for path in (Path(repo.worktree, personal), Path(repo.common_dir, "info/exclude")):
+        with suppress(OSError):
+            rules.append(path.read_bytes())
+    return b"\n".join([*rules, f"{DRAFT_PREFIX}*\n".encode()])
+
+
+def submodule(worktree: str, folder: str) -> Repo | None:
+    """The repository checked out at `folder`. A symlink there could lead to any other."""
+    path = os.path.join(worktree, folder)
+    if is_in_worktree(folder) and os.path.realpath(path) == path and Path(path, ".git").exists():
+        with suppress(UsageError):
+            return find_repo(path)
+    return None
+
+
+def tracked(git: Git) -> tuple[list[str], list[str]]:
+    """The tracked files, and the submodules that are checked out, at any depth."""
+    paths, submodules = [], []
+    for row in split(git("ls-files", "--stage", "-z")):
+        about, _, path = row.partition("\t")
+        if not about.startswith(GITLINK):
+            paths.append(path)
+        elif path.isprintable() and (repo := submodule(git.worktree, path)):
+            inner_paths, inner_submodules = tracked(Git.of_user(repo.git_dir, repo.worktree, {}))
+            paths += [f"{path}/{inner}" for inner in inner_paths]
+            submodules += [path, *(f"{path}/{inner}" for inner in inner_submodules)]
+    return paths, list(dict.fromkeys(submodules))
+
+
+def ignored_among(store: Git, paths: Iterable[str]) -> list[str]:
+    asked = "".join(f"./{path}\0" for path in paths)
+    found = store.attempt("check-ignore", "--no-index", "-z", "--stdin", input=asked).stdout
+    return [path.removeprefix("./") for path in split(os.fsdecode(found))]
+
+
+def matches(worktree: str, patterns: Iterable[str]) -> list[str]:
+    """A pattern that matches nothing stands for a file that may yet appear."""
+    found = (
+        glob.glob(pattern, root_dir=worktree, recursive=True, include_hidden=True) or [pattern]
+        if not os.path.lexists(os.path.join(worktree, pattern))
+        else [pattern]
+        for pattern in patterns
+    )
+    return sorted({os.path.normpath(path) for paths in found for path in paths})
+
+
+def files_below(worktree: str, paths: Iterable[str]) -> Iterator[str]:
+    for path in filter(is_in_worktree, paths):
+        full = Path(worktree, path)
+        if full.parent.resolve() != full.parent:
+            continue
+        if full.is_dir() and not full.is_symlink():
+            yield from files_below(worktree, (f"{path}/{name}" for name in os.listdir(full)))
+        elif full.is_symlink() or full.is_file() or not full.exists():
+            yield path

@@ -1,0 +1,165 @@
+"""Reading and writing the host's files by paths that came from the remote.
+
+Every path is walked a folder at a time, from the worktree's root, and no symlink is followed.
+"""
+
+import errno
+import hashlib
+import os
+import stat
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from spwn_env.workspaces.sync.git import EXECUTABLE, PLAIN, SYMLINK, Entry
+
+DRAFT_PREFIX = ".spwn-env-draft-"
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+class InTheWay(Exception):
+    """The host has a file where the path needs a folder, or the other way round."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+
+class Edited(Exception):
+    """The file changed between our look at it and our write."""
+
+
+class Found(NamedTuple):
+    entry: Entry
+    content: bytes
+    status: os.stat_result
+
+
+class Worktree:
+    def __init__(self, root: str, drafts: Path, object_format: str, ignores_case: bool) -> None:
+        self._root = root
+        self._drafts = drafts
+        self._object_format = object_format
+        self._ignores_case = ignores_case
+
+    def read(self, path: str) -> Found | None:
+        try:
+            with self._parent(path, create=False) as (folder, name):
+                status = self._status(folder, name)
+                if status is None:
+                    return None
+                if stat.S_ISLNK(status.st_mode):
+                    mode, content = SYMLINK, os.fsencode(os.readlink(name, dir_fd=folder))
+                elif stat.S_ISREG(status.st_mode):
+                    mode = EXECUTABLE if status.st_mode & stat.S_IXUSR else PLAIN
+                    with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=folder), "rb") as f:
+                        content = f.read()
+                elif stat.S_ISDIR(status.st_mode) and _remove_if_empty(folder, name):
+                    return None
+                else:
+                    raise InTheWay(path)
+        except FileNotFoundError:
+            return None
+        return Found(Entry(mode, self.object_id(content)), content, status)
+
+    def object_id(self, content: bytes) -> str:
+        total = hashlib.new(self._object_format, b"blob %d\0" % len(content))
+        total.update(content)
+        return total.hexdigest()
+
+    def write(self, path: str, mode: str, content: bytes, replacing: Found | None) -> None:
+        with self._parent(path, create=True) as (folder, name):
+            # Drafts are made outside the worktree, where no `git add -A` can meet one.
+            beside = os.stat(self._drafts).st_dev != os.fstat(folder).st_dev
+            try:
+                self._write(folder, name, mode, content, replacing, beside)
+            except OSError as error:
+                if error.errno != errno.EXDEV:  # two mounts of one file system
+                    raise
+                self._write(folder, name, mode, content, replacing, True)
+
+    def delete(self, path: str, found: Found) -> None:
+        with self._parent(path, create=False) as (folder, name):
+            self._expect(folder, name, found)
+            os.unlink(name, dir_fd=folder)
+        while path := os.path.dirname(path):
+            with self._parent(path, create=False) as (folder, name):
+                try:
+                    os.rmdir(name, dir_fd=folder)
+                except OSError:
+                    return
+
+    def _write(
+        self, folder: int, name: str, mode: str, content: bytes, old: Found | None, beside: bool
+    ) -> None:
+        draft = DRAFT_PREFIX + os.urandom(6).hex()
+        draft = draft if beside else str(self._drafts / draft)
+        try:
+            if mode == SYMLINK:
+                os.symlink(content, draft, dir_fd=folder)
+            else:
+                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+                bits = 0o777 if mode == EXECUTABLE else 0o666
+                with open(os.open(draft, flags, bits, dir_fd=folder), "wb") as file:
+                    if old and old.entry.mode != SYMLINK:
+                        os.fchmod(file.fileno(), _permissions(old.status.st_mode, mode))
+                    file.write(content)
+            self._expect(folder, name, old)
+            os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(draft, dir_fd=folder)
+            raise
+
+    @contextmanager
+    def _parent(self, path: str, *, create: bool) -> Iterator[tuple[int, str]]:
+        *parents, name = path.split("/")
+        folder = os.open(self._root, _FOLDER)
+        try:
+            for depth, part in enumerate(parents, 1):
+                status = self._status(folder, part)
+                if status is None and create:
+                    os.mkdir(part, dir_fd=folder)
+                elif status and not stat.S_ISDIR(status.st_mode):
+                    raise InTheWay("/".join(parents[:depth]))
+                above, folder = folder, os.open(part, _FOLDER, dir_fd=folder)
+                os.close(above)
+            yield folder, name
+        finally:
+            os.close(folder)
+
+    def _status(self, folder: int, name: str) -> os.stat_result | None:
+        try:
+            status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+        except FileNotFoundError:
+            return None
+        if self._ignores_case and _composed(name) not in map(_composed, os.listdir(folder)):
+            raise OSError(errno.EEXIST, "a name here differs from it only in case")
+        return status
+
+    def _expect(self, folder: int, name: str, found: Found | None) -> None:
+        if _version(self._status(folder, name)) != _version(found.status if found else None):
+            raise Edited
+
+
+def _version(status: os.stat_result | None) -> tuple[int, ...]:
+    return (status.st_ino, status.st_size, status.st_ctime_ns) if status else ()
+
+
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
+
+
+def _permissions(old: int, mode: str) -> int:
+    """A private file stays private."""
+    plain = old & 0o666
+    return plain | (plain & 0o444) >> 2 | 0o100 if mode == EXECUTABLE else plain
+
+
+def _remove_if_empty(folder: int, name: str) -> bool:
+    try:
+        os.rmdir(name, dir_fd=folder)
+    except OSError:
+        return False
+    return True
