@@ -31,4 +31,4 @@ demo:
 	LAB_PARTS=debian $(RUN) run python -m tests.demo
 
 soak:
-	$(RUN) run python -m tests.soak $(ARGS)
+	LAB_PARTS="all soak" $(RUN) run python -m tests.soak $(ARGS)

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from spwn_env import lifecycle
 from spwn_env.entry import launcher
 from spwn_env.errors import UsageError
+from spwn_env.model.record import Request
 from spwn_env.model.repo import find_repo
-from spwn_env.model.session import Request, Session, worktree_id
+from spwn_env.model.session import Session, worktree_id
 
 
 class Environment:

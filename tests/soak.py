@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from spwn_env import files, state
+from spwn_env.model.session import owner_of
+from spwn_env.util import files
 from tests.support import lab
 from tests.support.chaos import WEIGHTS, Chaos
 from tests.support.user import User
@@ -55,7 +56,7 @@ def main():
         user = stack.enter_context(User())
         if disk:
             user.env["XDG_STATE_HOME"], user.state = str(disk), disk / "spwn-env"
-            user.owner = state.owner_of(user.state)
+            user.owner = owner_of(user.state)
         workspaces = [args.workspace] if args.workspace else ["bind", "sync"]
         seeded = random.Random(args.seed)
         chaos = Chaos(user, lab.image("debian"), seeded, args.sessions, workspaces, disk)

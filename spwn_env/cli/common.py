@@ -11,8 +11,9 @@ import msgspec
 from spwn_env.entry import launcher
 from spwn_env.errors import SpwnEnvError, UsageError
 from spwn_env.integrations import spwn
+from spwn_env.model.record import Request
 from spwn_env.model.repo import find_repo, worktree_root
-from spwn_env.model.session import Request, Session, all_sessions, loaded_sessions, worktree_id
+from spwn_env.model.session import Session, all_sessions, loaded_sessions, worktree_id
 from spwn_env.util import output
 
 ID_HELP = "a session's id, six or more of its first characters, or its branch"

@@ -13,6 +13,7 @@ from spwn_env import config
 from spwn_env.config import approval, env_files, variables
 from spwn_env.model.repo import Repo, find_repo
 from spwn_env.model.spec import Command, Spec
+from spwn_env.providers import support
 from spwn_env.util import output
 
 
@@ -26,10 +27,11 @@ def run(args: argparse.Namespace) -> int:
     repo = find_repo(os.getcwd())
     loaded = config.load(repo, provider=args.provider, image=args.image, preview=True)
     settings = _settings(loaded.spec)
+    refusals = support.refusals(loaded.spec)
     notes = {
         "needs_approval": approval.pending(repo, loaded.spec),
-        "ignored": loaded.ignored,
-        "warnings": loaded.warnings,
+        "ignored": [*loaded.ignored, *support.warnings(loaded.spec)],
+        "warnings": [*loaded.warnings, *(f"{e.cause} {e.remedy}" for e in refusals)],
     }
     if args.json:
         print(json.dumps({**settings, **notes, "origins": loaded.origins}, indent=2))

@@ -6,6 +6,7 @@ from spwn_env import lifecycle
 from spwn_env.cli import common
 from spwn_env.errors import UsageError
 from spwn_env.integrations import spwn
+from spwn_env.providers import support
 from spwn_env.util import output
 
 
@@ -42,7 +43,5 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _remove_example_container(name: str) -> None:
-    from spwn_env.providers.docker import shell_example
-
-    if shell_example.remove(name):
+    if support.remove_example_container(name):
         output.say(f"removed {name}")

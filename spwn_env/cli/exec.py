@@ -10,8 +10,9 @@ from spwn_env.cli import common
 from spwn_env.entry import launcher
 from spwn_env.errors import COULD_NOT_ENTER, SetupFailed, SpwnEnvError, UsageError
 from spwn_env.integrations import spwn
+from spwn_env.model.record import Request
 from spwn_env.model.repo import find_repo
-from spwn_env.model.session import Request, Session
+from spwn_env.model.session import Session
 from spwn_env.util import output
 
 

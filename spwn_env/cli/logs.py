@@ -3,13 +3,13 @@
 import argparse
 
 from spwn_env.cli import common
+from spwn_env.environment import Environment
 from spwn_env.errors import SpwnEnvError
-from spwn_env.providers import provider_for
 from spwn_env.util import output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("id", nargs="?", help="default: this worktree's session")
+    parser.add_argument("id", nargs="?", help=f"{common.ID_HELP} (default: this worktree's)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
             for line in lines:
                 print(output.harmless(line), end="")
                 printed = True
-    if session.load() and session.record.spec and (beside := provider_for(session).logs()):
+    if session.load() and session.record.spec and (beside := Environment(session).provider.logs()):
         print(output.harmless(beside))
     elif not printed:
         output.say(f"nothing has been built or set up for {session.id}")

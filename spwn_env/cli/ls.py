@@ -2,12 +2,12 @@
 
 import argparse
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from spwn_env.cli import common
-from spwn_env.cli.status import SessionStatus, survey
-from spwn_env.providers import kind_of
-from spwn_env.providers.docker import usage
+from spwn_env.cli.status import SessionStatus, all_statuses
+from spwn_env.environment import Environment
 from spwn_env.util import output
 
 _HEADINGS = ("ID", "PROVIDER", "STATUS", "BRANCH", "AGE", "CPU", "MEMORY", "URLS")
@@ -18,14 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    seen = survey()
-    measured = [
-        sighting.session
-        for sighting in seen
-        if sighting.status == "running" and kind_of(sighting.session.spec) == "docker"
-    ]
-    used = dict(zip(measured, usage.measure(measured), strict=True))
-    entries = [_entry(sighting, used.get(sighting.session)) for sighting in seen]
+    statuses = all_statuses()
+    with ThreadPoolExecutor(min(len(statuses), 200) or 1) as pool:
+        entries = list(pool.map(_entry, statuses))
     if args.json:
         common.print_json(entries)
     elif entries:
@@ -35,13 +30,14 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _entry(sighting: SessionStatus, used: usage.Usage | None) -> dict[str, Any]:
-    record = sighting.session.record if sighting.has_record else None
+def _entry(seen: SessionStatus) -> dict[str, Any]:
+    used = Environment(seen.session).provider.usage() if seen.status == "running" else None
+    record = seen.session.record if seen.has_record else None
     return {
-        "id": sighting.session.id,
+        "id": seen.session.id,
         "provider": record and record.spec and record.spec.provider,
-        "status": sighting.status,
-        "why": sighting.why or None,
+        "status": seen.status,
+        "why": seen.why or None,
         "worktree": record and record.request.folder,
         "branch": record and record.repo and record.repo.branch,
         "created": record and record.created,

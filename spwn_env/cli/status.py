@@ -3,9 +3,11 @@
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from spwn_env.environment import Environment
 from spwn_env.errors import FAILURES, explain
-from spwn_env.model.session import Session, Status, all_sessions
-from spwn_env.providers import provider_for
+from spwn_env.model.session import Session, all_sessions
+from spwn_env.providers import support
+from spwn_env.providers.base import Status
 
 
 class SessionStatus(NamedTuple):
@@ -15,7 +17,7 @@ class SessionStatus(NamedTuple):
     why: str
 
 
-def survey() -> list[SessionStatus]:
+def all_statuses() -> list[SessionStatus]:
     sessions = all_sessions()
     # A thread each, so that an engine that does not answer costs one wait.
     with ThreadPoolExecutor(min(len(sessions), 200) or 1) as pool:
@@ -26,18 +28,15 @@ def _look_at(session: Session) -> SessionStatus:
     """A look that fails says nothing about what is there, so it never yields "missing"."""
     has_record = False
     try:
-        if not (has_record := session.load() or _read_label(session)):
+        if not (has_record := load(session)):
             return SessionStatus(session, False, "missing", "has no record")
         if session.record.stage != "created":
             return SessionStatus(session, True, "missing", "has not been made yet")
-        return SessionStatus(session, True, *provider_for(session).inspect())
+        return SessionStatus(session, True, *Environment(session).inspect()[:2])
     except FAILURES as error:
         return SessionStatus(session, has_record, "unreachable", explain(error).cause)
 
 
-def _read_label(session: Session) -> bool:
-    from spwn_env.providers.docker.engine import Engine
-    from spwn_env.providers.docker.recovery import read_label
-
-    engine = Engine.current()
-    return not engine.is_absent() and read_label(session, engine)
+def load(session: Session) -> bool:
+    """Read the record, or a provider's copy of it, and save nothing."""
+    return session.load() or any(each.recover(session) for each in support.load_all())

@@ -11,12 +11,13 @@ from spwn_env.entry import launcher
 from spwn_env.errors import UsageError
 from spwn_env.integrations import spwn
 from spwn_env.model.session import Session
+from spwn_env.providers import support
 from spwn_env.util import output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--id", help=f"{common.ID_HELP} (default: the hook's, or this worktree's)")
-    parser.add_argument("--provider", help="docker, local, ssh or kubernetes")
+    parser.add_argument("--provider", help=", ".join(support.NAMES))
     parser.add_argument("--image", help="the image, in place of the config's")
     parser.add_argument("--rebuild", action="store_true", help="make a new one in any case")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")

@@ -11,6 +11,7 @@ from spwn_env.config.layers import RepoLayer, Settings
 from spwn_env.errors import UsageError
 from spwn_env.model.repo import Repo
 from spwn_env.model.spec import Build, Cache, Frozen, Kubernetes, Limits, Mount, Spec, Ssh, Step
+from spwn_env.providers import support
 
 
 class Config(Frozen, frozen=True):
@@ -84,7 +85,7 @@ def _choose_devcontainer(
 
 def _spec(repo: Repo, settings: Settings) -> Spec:
     source = settings.layer_of("image", "dockerfile")
-    provider = settings.get("provider", "docker")
+    provider = settings.get("provider", Spec().provider)
     spec = Spec(
         provider=provider,
         image=source.settings.get("image") if source else None,
@@ -170,11 +171,12 @@ def _allow(settings: Settings) -> tuple[str, ...] | None:
 
 
 def _ssh(settings: Settings, provider: str) -> Ssh | None:
-    if (host := settings.get("ssh.host")) and provider in ("ssh", "docker"):
+    if (host := settings.get("ssh.host")) and support.TABLE[provider].ssh:
         return Ssh(host, settings.path("ssh.config"))
-    if provider == "ssh":
+    if support.TABLE[provider].ssh == "needed":
         raise UsageError(
-            f'{settings.origins()["provider"]}: the provider is "ssh", but `ssh.host` is not set.',
+            f"{settings.origins()['provider']}: "
+            f'the provider is "{provider}", but `ssh.host` is not set.',
             'Add an [ssh] table with host = "…" to .spwn/env.local.toml.',
         )
     return None

@@ -125,11 +125,7 @@ def _host_scripts(repo: Repo, spec: Spec) -> Iterator[str]:
 def _swapped_for_links(spec: Spec) -> Iterator[str]:
     """A Spec's mounts have no link in their path, and the engine would follow a new one."""
     sources = [mount.source for mount in spec.mounts if mount.kind == "bind"]
-    model = spec.services.model if spec.services else {}
-    for service in model.get("services", {}).values():
-        sources += [each["source"] for each in service.get("volumes", []) if each["type"] == "bind"]
-    for kind in ("secrets", "configs"):
-        sources += [each["file"] for each in model.get(kind, {}).values() if "file" in each]
+    sources += spec.services.host_files() if spec.services else []
     for source in sources:
         if (real := mount_source(source)) != source:
             yield f"{_OF_LINK}{source}, and mount {real}"

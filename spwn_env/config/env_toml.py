@@ -11,8 +11,8 @@ from spwn_env.config import reading, values
 from spwn_env.config.values import Invalid, distinct, many
 from spwn_env.errors import UsageError
 from spwn_env.model.spec import Mount
+from spwn_env.providers import support
 
-PROVIDERS = ("docker", "local", "ssh", "kubernetes")
 IMAGE_SOURCES = ("image", "dockerfile", "devcontainer")
 # Tables whose keys are the user's own. Each entry is a setting, such as "env.NODE_ENV".
 OPEN_TABLES = ("env", "kubernetes.node_selector")
@@ -59,7 +59,7 @@ def _command(value: object) -> str:
 
 
 KEYS: dict[str, Callable[[object], Any]] = {
-    "provider": values.choice(*PROVIDERS),
+    "provider": values.choice(*support.NAMES),
     "image": values.name,
     "dockerfile": values.word,
     "context": values.word,

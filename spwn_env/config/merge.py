@@ -11,17 +11,18 @@ from spwn_env.config.spec_builder import SpecBuilder, Template
 from spwn_env.errors import UsageError
 from spwn_env.model.repo import Repo
 from spwn_env.model.spec import Mount, Spec
+from spwn_env.providers import support
 
 
 def read(
     repo: Repo, settings: Settings, path: str | None, preview: bool, uninitialized: bool
 ) -> SpecBuilder:
     builder = SpecBuilder(repo, preview=preview, uninitialized=uninitialized)
-    provider, copies = settings.get("provider", "docker"), settings.get("copy", ())
+    provider, copies = settings.get("provider", Spec().provider), settings.get("copy", ())
     if path:
         from spwn_env.config import devcontainer
 
-        if provider in ("local", "ssh"):
+        if not support.TABLE[provider].has_container:
             devcontainer.read_env_only(builder, path, provider)
         else:
             devcontainer.read(builder, path, copies)

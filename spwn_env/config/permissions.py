@@ -12,29 +12,19 @@ from pathlib import Path
 from spwn_env.config.layers import Settings
 from spwn_env.model.repo import Repo
 from spwn_env.model.spec import Build, Command, Mount, Spec
-
-_PLACES = {
-    "local": "run the session on this machine, with no container",
-    "ssh": "run the session on another machine, over SSH",
-    "kubernetes": "run the session in a Kubernetes cluster",
-}
-_ELSEWHERE = {
-    "ssh.host": (("ssh", "docker"), "connect to the SSH host"),
-    "kubernetes.context": (("kubernetes",), "use the Kubernetes context"),
-    "kubernetes.namespace": (("kubernetes",), "use the Kubernetes namespace"),
-}
+from spwn_env.providers import support
 
 
 def of_settings(repo: Repo, settings: Settings, spec: Spec) -> Iterator[str]:
-    if spec.provider in _PLACES and settings.from_repo("provider"):
-        yield f'{_PLACES[spec.provider]} (provider = "{spec.provider}")'
-    for key, (providers, verb) in _ELSEWHERE.items():
+    provider = support.of(spec)
+    if provider.permission and settings.from_repo("provider"):
+        yield f'{provider.permission} (provider = "{spec.provider}")'
+    for key, (providers, verb) in support.DESTINATIONS.items():
         if spec.provider in providers and settings.from_repo(key):
             yield f"{verb} {settings.get(key)}"
     if spec.ssh and spec.ssh.config and settings.from_repo("ssh.config"):
         yield f"use the SSH config {shown(repo, spec.ssh.config)}, which can run commands here"
-    unconfined = spec.provider == "ssh" or (spec.provider == "local" and not spec.sandbox)
-    for key in ("setup.run", "shell", "agent_bin") if unconfined else ():
+    for key in ("setup.run", "shell", "agent_bin") if not provider.isolates else ():
         if settings.get(key) and settings.from_repo(key):
             yield f"run outside a container: {settings.get(key)}"
     if spec.pass_env and settings.from_repo("pass_env"):
@@ -120,11 +110,13 @@ def _loosened(settings: Settings, spec: Spec) -> Iterator[str]:
         own = next((layer for layer in holders[1:] if layer.is_users), None)
         return own.settings[key] if own and not holders[0].is_users else None
 
-    if spec.provider == "local" and not spec.sandbox and overridden("local.sandbox"):
+    provider = support.of(spec)
+    if not (provider.isolates or provider.is_remote) and overridden("local.sandbox"):
         yield "turn off your sandbox"
     if spec.workspace == "bind" and overridden("workspace") == "sync":
         yield 'mount the worktree, in place of your workspace = "sync"'
-    if spec.provider == "docker" and (own := overridden("provider")) in ("ssh", "kubernetes"):
+    own = overridden("provider")
+    if not provider.permission and isinstance(own, str) and support.TABLE[own].is_remote:
         yield f'run the session in Docker, in place of your provider = "{own}"'
     for name in ("memory", "cpus", "pids"):
         limit = overridden(f"limits.{name}")

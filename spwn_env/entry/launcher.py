@@ -5,19 +5,18 @@ A launcher is whole in itself, so it outlives upgrades; it calls Python only to 
 
 import os
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from shlex import join, quote
 
 from spwn_env import scripts
+from spwn_env.config import variables
+from spwn_env.environment import Environment
+from spwn_env.features import secrets
 from spwn_env.model.session import Session
 from spwn_env.scripts import exports
-from spwn_env.util import files, process
+from spwn_env.util import process
 
 LAUNCHER_VERSION = 1
-# Where a container or a sandbox sees the session's scripts and its run folder.
-SCRIPTS_INSIDE = "/run/spwn-env/session"
-RUN_INSIDE = "/run/spwn-env/run"
 
 # Panes are started by a daemon whose environment is not the hook's.
 _CONTEXT = (
@@ -40,8 +39,8 @@ def session_of(stored_prefix: list[str]) -> Session | None:
     return session if ours and path.parts[-4:-2] == ("spwn-env", "sessions") else None
 
 
-def script(session: Session, *parts: str, **variables: str) -> str:
-    """A launcher made of files of shell/. Each variable is there as `$spwn_<name>`."""
+def script(session: Session, *parts: str, **own: str) -> str:
+    """A launcher made of files of scripts/. Each variable is there as `$spwn_<name>`."""
     path = _search_path(session)
     context = {name: os.environ[name] for name in _CONTEXT if name in os.environ}
     restore = [f"unset {' '.join(_CONTEXT)}", exports({**context, "PATH": path})]
@@ -54,7 +53,7 @@ def script(session: Session, *parts: str, **variables: str) -> str:
         "main": main,
         "path": path,
         "context": "\n".join(restore),
-        **variables,
+        **own,
     }
     return "\n".join(
         [
@@ -72,29 +71,25 @@ def detach_command() -> str:
     return join([setsid] if setsid else [sys.executable, "-I", "-S", "-c", _SETSID_IN_PYTHON])
 
 
-def inside_scripts(
-    session: Session, env: Mapping[str, str], *, worktree: str, run_dir: str, **variables: str
-) -> dict[str, str]:
-    """The files, by name, of the folder from which commands are started inside.
-
-    `env` holds no secret: those arrive in SPWN_ENV_VALUES; see host_values.py.
-    """
-    env = {**env, "SPWN_ENV_SESSION": session.id, "SPWN_ENV_RUN": run_dir}
-    values = {"worktree": worktree, **variables}
-    lines = [f"spwn_{name}={quote(value)}" for name, value in values.items()]
+def inside_scripts(environment: Environment, *, run_dir: str, **values: str) -> dict[str, str]:
+    """The files, by name, of the folder from which commands are started inside. The last is
+    env.sh, which holds no secret: those arrive in SPWN_ENV_VALUES; see features/secrets.py."""
+    session, spec, provider = environment.session, environment.spec, environment.provider
+    if session.state.env is None:  # the first release did not record it for a synced session
+        environment.plan()
+    env = {**provider.system().login_env, **provider.variables(), **(session.state.env or {})}
+    there = {**(provider.plain_env() if spec.late_env else {}), **env}
+    # The others may be secrets of the machine's own, and the record holds none.
+    used = " ".join(text for text in spec.late_env.values() if variables.host_names(text))
+    session.state.container_env = {k: v for k, v in (there | spec.env).items() if f":{k}" in used}
+    env |= secrets.literal(spec, there) | {"SPWN_ENV_SESSION": session.id, "SPWN_ENV_RUN": run_dir}
+    values["memory_limit"] = str(spec.limits.memory or "")
+    named = scripts.assignments(**{f"spwn_{name}": value for name, value in values.items()})
     return {
-        "env.sh": "\n".join([*lines, exports(env), ""]),
         "inside.sh": scripts.source("inside/inside.sh"),
         "reap.sh": scripts.source("inside/reap.sh"),
+        "env.sh": f"{named}{exports(env)}\n",
     }
-
-
-def install_scripts(session: Session, texts: Mapping[str, str]) -> None:
-    """Prepare the session's folder for pane.sh."""
-    for folder in (session.scripts_dir, session.run_dir, session.panes_dir):
-        files.private_dir(folder)
-    for name, text in texts.items():
-        files.write_atomically(session.scripts_dir / name, text, 0o644)
 
 
 def _search_path(session: Session) -> str:

@@ -16,7 +16,9 @@ from msgspec.structs import replace
 
 from spwn_env import scripts
 from spwn_env.config import variables
+from spwn_env.environment import Feature
 from spwn_env.features.agents import agents_in_use
+from spwn_env.model.plan import Plan
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Spec
 from spwn_env.util import files, output
@@ -25,6 +27,30 @@ VARIABLE = "SPWN_ENV_VALUES"  # carries them all, as shell text, by name and nev
 KEPT_VARIABLE = "SPWN_ENV_KEPT"
 STORE = Path(f"/dev/shm/spwn-env-{os.getuid()}")
 _without_store: dict[str, dict[str, str]] = {}
+
+
+class Secrets(Feature):
+    def contribute(self, plan: Plan) -> None:
+        if not plan.for_setup:
+            plan.secret_env = {VARIABLE: scripts.exports(resolve(self.session))}
+            plan.secret_env[KEPT_VARIABLE] = packed(self.session)
+
+    def created(self, plan: Plan) -> None:
+        host = known(self.session, self.spec)
+        for name in self.spec.pass_env:
+            if name not in host:
+                remedy = "Set it, then run `up --rebuild`."
+                output.warn(f"{name} is in pass_env, but is not set. {remedy}")
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Let the launcher give the values to each new command, so a new token needs no rebuild."""
+        self.provider.share_secrets()
+        path = script_path(self.session)
+        if values := resolve(self.session):
+            _write(path, f"export {VARIABLE}={quote(scripts.exports(values))}\n")
+        else:
+            _remove(path)
 
 
 def remember(session: Session, spec: Spec | None) -> None:
@@ -62,11 +88,12 @@ def resolve(
     """The variables to set inside whose values come from the host."""
     spec = session.spec
     host = known(session, spec)
+    inside = session.state.container_env if container is None else container
     passed = (*(_names(None) if agents else ()), *spec.pass_env)
     values = {name: host[name] for name in passed if name in host and name not in spec.env}
     for name, text in spec.late_env.items():
         if variables.host_names(text):
-            values[name] = variables.expand(text, host, container or {})
+            values[name] = variables.expand(text, host, inside)
     return values
 
 
@@ -83,19 +110,6 @@ def secrets(session: Session) -> list[str]:
     given = (name for name in _names(spec) if name in spec.pass_env or name not in _names(None))
     lines = ((name, line) for name in given for line in host.get(name, "").splitlines())
     return [line for name, line in lines if _looks_secret(name, line)]
-
-
-def unset(session: Session) -> list[str]:
-    host = known(session, session.spec)
-    return [name for name in session.spec.pass_env if name not in host]
-
-
-def publish(session: Session, values: Mapping[str, str]) -> None:
-    """Let the launcher give `values` to each new command, so a new token needs no rebuild."""
-    if values:
-        _write(script_path(session), f"export {VARIABLE}={quote(scripts.exports(values))}\n")
-    else:
-        _remove(script_path(session))
 
 
 def script_path(session: Session) -> Path:

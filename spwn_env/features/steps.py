@@ -4,71 +4,39 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import get_args
 
 from spwn_env import scripts
+from spwn_env.environment import Environment
 from spwn_env.errors import SetupFailed, SpwnEnvError
 from spwn_env.features import secrets
 from spwn_env.model.session import Session
-from spwn_env.model.spec import Command, Phase, Spec, Step
-from spwn_env.providers import Provider
+from spwn_env.model.spec import EVERY_START, Command, Spec, Step
 from spwn_env.util import files, output, process
-
-CACHEABLE: tuple[Phase, ...] = ("on_create", "update_content")
-EVERY_START: tuple[Phase, ...] = ("post_start", "post_attach")
-
-
-def named(spec: Spec, phases: Sequence[Phase] = get_args(Phase)[1:]) -> dict[str, Step]:
-    """The steps of these phases in their order, by the name under which they are marked done."""
-    return {
-        f"{index}:{step.name}": step
-        for phase in phases
-        for index, step in enumerate(spec.steps)
-        if step.phase == phase
-    }
-
-
-def is_cached(spec: Spec) -> bool:
-    return bool(spec.provider == "docker" and spec.cache and named(spec, CACHEABLE))
 
 
 def pending(session: Session) -> dict[str, Step]:
-    tried = {*session.record.done, *failures(session)}
-    return {name: step for name, step in named(session.spec).items() if name not in tried}
-
-
-def failures(session: Session) -> dict[str, list[str]]:
-    """The cause and the remedy of what failed since the last start: "setup", "services", or a
-    step of every start. Only the first keeps commands out."""
-    found: dict[str, list[str]] = session.record.place.get("failures", {})
-    return found
-
-
-def note_failure(session: Session, name: str, error: SpwnEnvError) -> None:
-    session.record.place["failures"] = failures(session) | {name: [error.cause, error.remedy]}
+    tried = {*session.record.done, *session.state.failures}
+    return {name: step for name, step in session.spec.steps_of().items() if name not in tried}
 
 
 def run_on_host(session: Session, spec: Spec, worktree: str) -> None:
-    for step in named(spec, ["initialize"]).values():
+    for step in spec.steps_of(["initialize"]).values():
         _run(session, step, step.commands, dict(os.environ), step.cwd or worktree)
 
 
-def run_inside(provider: Provider, step: Step, *, values: str, cwd: str | None = None) -> None:
-    """Run a step through a launcher that panes cannot use yet. `values` is from host_values."""
-    session = provider.session
-    script = session.folder / "enter-step"
-    files.write_atomically(script, provider.launcher())
-    enter = ("/bin/sh", str(script), "--pipe", "--cwd", cwd or step.cwd or "", "--")
+def run_inside(
+    environment: Environment, step: Step, *, cwd: str | None = None, with_agents: bool = True
+) -> None:
+    """Run a step through a launcher that panes cannot use yet."""
+    session = environment.session
+    files.write_atomically(session.step_launcher, environment.entry.launcher())
+    enter = ("/bin/sh", str(session.step_launcher), "--pipe", "--cwd", cwd or step.cwd or "", "--")
+    values = scripts.exports(secrets.resolve(session, agents=with_agents))
     env = {**os.environ, "SPWN_ENV_STEP": "1", secrets.VARIABLE: values}
     commands = [(*enter, *command) for command in step.commands]
     if step.phase == "post_attach":
         commands = [(*enter, *_in_background(command)) for command in step.commands]
-    _run(session, step, commands, env, "/", provider.ping)
-
-
-def values_for(session: Session, *, agents: bool = True) -> str:
-    container = session.record.place.get("container_env")
-    return scripts.exports(secrets.resolve(session, container, agents=agents))
+    _run(session, step, commands, env, "/", environment.provider.ping)
 
 
 def _in_background(command: Command) -> Command:

@@ -6,12 +6,13 @@ from pathlib import Path
 from spwn_env import config, lifecycle
 from spwn_env.errors import UsageError
 from spwn_env.integrations import expiry, leases
-from spwn_env.integrations.routes import Place, Route, RouteRecord
+from spwn_env.integrations.routes import Route, RouteRecord, Target
 from spwn_env.lifecycle import Ask
+from spwn_env.model.record import Request
 from spwn_env.model.repo import find_repo, worktree_root
-from spwn_env.model.session import Request, Session, worktree_id
+from spwn_env.model.session import Session, worktree_id
 from spwn_env.model.spec import Spec
-from spwn_env.providers import kind_of
+from spwn_env.providers import support
 from spwn_env.util import files
 
 
@@ -38,7 +39,7 @@ def attach(route: Route, folder: str, ask: Ask | None = None, *, routed: bool = 
             elif session.id != ids[-1] and _worktree_of(session) != worktree:
                 continue
             leases.take(session, route.name, route.holders)
-            route.add_place(Place(inherited_key, root, worktree, str(session.folder)), record.key)
+            route.add_target(Target(inherited_key, root, worktree, str(session.folder)), record.key)
             expiry.ensure()
             _make_ready(route, session, worktree, ask, routed)
             break
@@ -47,7 +48,7 @@ def attach(route: Route, folder: str, ask: Ask | None = None, *, routed: bool = 
 
 def release(route: Route) -> None:
     """Remove the environments that were made for a route's commands and have no other user."""
-    for folder in dict.fromkeys(place.session for place in route.read().places):
+    for folder in dict.fromkeys(target.session for target in route.read().targets):
         session = Session(Path(folder))
         if leases.expiry_key(session) is not None:
             with leases.locked(session):
@@ -76,7 +77,7 @@ def _make_ready(
     if keep_config:
         lifecycle.revive(session, ask)
     else:
-        lifecycle.up(session, Request(worktree), ask=ask)
+        lifecycle.up(session, Request(worktree), ask=ask, strict=False)
     ports = ports_of(session)
     if ports and not (told.exists() and told.read_text() == ports):
         files.write_atomically(route.news, f"spwn-env: {ports}\n")
@@ -85,11 +86,11 @@ def _make_ready(
 
 
 def _require_host_files(spec: Spec) -> None:
-    if (kind := kind_of(spec)) not in ("docker", "local"):
+    if support.of(spec).workspace != "bind":
         raise UsageError(
-            f"Shell commands cannot be routed to this environment ({kind}): it has its own copy "
+            "Shell commands cannot be routed to this environment: it has its own copy "
             "of the files, while the agent would go on reading and editing the ones here.",
-            'Use the docker or local provider with workspace = "bind", or put the whole agent '
+            'Use a provider on this machine with workspace = "bind", or put the whole agent '
             "inside with `spwn-env exec -- claude`.",
         )
 
@@ -99,7 +100,7 @@ def _worktree_for(root: str, record: RouteRecord) -> str:
 
     The session can make nested repos, and must not get to choose its config that way.
     """
-    known = {record.home, *(place.worktree for place in record.places)} - {""}
+    known = {record.home, *(target.worktree for target in record.targets)} - {""}
     around = [path for path in known if Path(root).is_relative_to(path)]
     if not around:
         return root or record.home

@@ -53,34 +53,34 @@ def has_live_holder(holders: Path) -> bool:
 @contextmanager
 def locked(session: Session, *, wait: bool = True) -> Iterator[None]:
     """Keep a session from expiring while a lease is being taken, and the other way round."""
-    with files.locked(_folder(session), wait=wait):
+    with files.locked(session.leases_dir, wait=wait):
         yield
 
 
 def take(session: Session, name: str, holders: Path) -> None:
     with suppress(FileExistsError):
-        (_folder(session) / name).symlink_to(holders)
+        (session.leases_dir / name).symlink_to(holders)
 
 
 def give_up(session: Session, name: str) -> None:
-    (_folder(session) / name).unlink(missing_ok=True)
+    (session.leases_dir / name).unlink(missing_ok=True)
 
 
 def let_expire(session: Session, key: str) -> None:
     """Mark a session that was made on an agent's behalf. A person's `up` takes the mark away."""
-    files.write_atomically(session.folder / "expires", key)
+    files.write_atomically(session.expires, key)
 
 
 def expiry_key(session: Session) -> str | None:
     """The key, perhaps empty, that a session was made for. None when it never expires."""
     try:
-        return os.fsdecode((session.folder / "expires").read_bytes())
+        return os.fsdecode(session.expires.read_bytes())
     except FileNotFoundError:
         return None
 
 
 def is_leased(session: Session, *, ignoring: str = "") -> bool:
-    leases = _entries(_folder(session))
+    leases = _entries(session.leases_dir)
     return any(has_live_holder(lease) for lease in leases if lease.name != ignoring)
 
 
@@ -90,18 +90,18 @@ def idle_timeout(session: Session) -> float:
 
 def note_use(session: Session) -> None:
     """Restart the idle time if the session is in use, or has been since the last call."""
-    for lease in _entries(_folder(session)):
+    for lease in _entries(session.leases_dir):
         if not lease.exists():
             lease.unlink(missing_ok=True)  # which also changes the folder's time
     if is_leased(session) or session.open_panes():
-        os.utime(_folder(session))
+        os.utime(session.leases_dir)
 
 
 def expired(session: Session) -> bool:
     if expiry_key(session) is None or is_leased(session) or session.open_panes():
         return False
     try:
-        return time.time() - _folder(session).stat().st_mtime > idle_timeout(session)
+        return time.time() - session.leases_dir.stat().st_mtime > idle_timeout(session)
     except FileNotFoundError:
         return False
 
@@ -128,10 +128,6 @@ def expire(session: Session, is_over: Callable[[Session], bool] = expired) -> bo
                 lifecycle.down(session)
                 return True
     return False
-
-
-def _folder(session: Session) -> Path:
-    return session.folder / "leases"
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -27,7 +27,7 @@ SHIM = "shims/bash"
 _OUR_LINE = '[ -n "${SPWN_ENV_SESSION-}" ] || exec /bin/sh '
 
 
-class Place(msgspec.Struct, frozen=True):
+class Target(msgspec.Struct, frozen=True):
     key: str  # the value of SPWN_ENV_KEY
     root: str  # the nearest folder with a .git, above the command's; empty if there is none
     worktree: str
@@ -41,7 +41,7 @@ class RouteRecord(msgspec.Struct):
     home: str = ""  # the worktree in which the agent started
     key: str = ""  # outranks SPWN_ENV_KEY
     env_files: list[str] = []
-    places: list[Place] = []
+    targets: list[Target] = msgspec.field(default_factory=list, name="places")
 
 
 class Route:
@@ -76,15 +76,15 @@ class Route:
             files.private_dir(self.told)
             record.home = record.home or str(home or "")
             if key and key != record.key:
-                record.key, record.places = key, []
+                record.key, record.targets = key, []
 
-    def add_place(self, place: Place, key: str) -> None:
-        """Record a place that was chosen while the route had this `key`."""
+    def add_target(self, target: Target, key: str) -> None:
+        """Record a target that was chosen while the route had this `key`."""
         if not self.folder.is_dir():
             raise SpwnEnvError("This session has ended.", "Start a new one.")
         with self._editing() as record:
-            if place not in record.places and key == record.key:
-                record.places.append(place)
+            if target not in record.targets and key == record.key:
+                record.targets.append(target)
 
     def divert_claude(self, env_file: Path, to: "Route") -> None:
         """Claude Code puts the text of `env_file` before each command."""
@@ -117,7 +117,7 @@ class Route:
             record = self.read()
             yield record
             files.write_atomically(self.folder / "route.json", msgspec.json.encode(record))
-            files.write_atomically(self.folder / "places.sh", _places_script(record))
+            files.write_atomically(self.folder / "places.sh", _targets_script(record))
 
 
 def all_routes() -> list[Route]:
@@ -157,15 +157,15 @@ def _set_line(env_file: Path, line: str) -> None:
         files.write_atomically(env_file, new)
 
 
-def _places_script(record: RouteRecord) -> str:
+def _targets_script(record: RouteRecord) -> str:
     python, _, main = process.own_command()
     return "\n".join(
         [
             f"spwn_python={quote(python)} spwn_main={quote(main)}",
             'case "${SPWN_ENV_KEY-}:$spwn_root" in',
             *(
-                f"{quote(f'{place.key}:{place.root}')}) spwn_session={quote(place.session)} ;;"
-                for place in reversed(record.places)
+                f"{quote(f'{target.key}:{target.root}')}) spwn_session={quote(target.session)} ;;"
+                for target in reversed(record.targets)
             ),
             "esac\n",
         ]

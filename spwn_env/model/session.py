@@ -1,52 +1,39 @@
 """A session's folder in the state directory, and the record in it."""
 
+import binascii
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
 
 import msgspec
 
 from spwn_env.errors import SpwnEnvError, UsageError
+from spwn_env.model.record import RECORD_VERSION, Record, RemotePaths, State
 from spwn_env.model.repo import Repo
 from spwn_env.model.spec import Spec
 from spwn_env.util import files
 
-RECORD_VERSION = 1
 LAUNCHER_NAME = "enter"
-
-Status = Literal["running", "stopped", "missing", "unreachable"]
-
-
-class Request(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What `up` was asked for: enough to try again when it failed before it had a Spec."""
-
-    folder: str
-    project: str | None = None
-    provider: str | None = None
-    image: str | None = None
+# Where an isolated environment sees the session's scripts, its run folder, and agents' programs.
+SCRIPTS_INSIDE = "/run/spwn-env/session"
+RUN_INSIDE = "/run/spwn-env/run"
+BIN_INSIDE = "/run/spwn-env/bin"
+# One path that leads to the worktree in every session, for files that record where they were made.
+PORTABLE_WORKTREE = f"{SCRIPTS_INSIDE}/worktree"
+_RECORD_MARK = b"\n# record: "
 
 
-class Record(msgspec.Struct, kw_only=True):
-    """A stored format. It holds no secret value, and is saved before anything is created."""
+class _File:
+    """A path in the session's folder."""
 
-    version: int = RECORD_VERSION
-    id: str
-    request: Request
-    created: float
-    repo: Repo | None = None
-    spec: Spec | None = None  # the approved config, which a revival uses
-    # What it was made from, such as the image's id. A changed one makes a new environment.
-    fingerprints: dict[str, str] = msgspec.field(default_factory=dict, name="made_from")
-    stage: Literal["planned", "creating", "created"] = "planned"
-    was_ready: bool = False  # until then, a retry reads the config again: it may have been fixed
-    done: list[str] = []  # the steps that have succeeded in this environment
-    shell: str = "/bin/sh"
-    ports: dict[str, str] = {}  # a port inside -> its URL on the host
-    place: dict[str, Any] = {}  # the provider's own: the pinned endpoint, tools' paths
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, session: "Session", _: type) -> Path:
+        return session.folder / self._name
 
 
 class Session:
@@ -54,17 +41,36 @@ class Session:
 
     record: Record
 
+    # Stored launchers spell out most of these names, so none of them can change.
+    launcher = _File(LAUNCHER_NAME)
+    step_launcher = _File("enter-step")  # enters whether or not setup has finished
+    record_path = _File("record.json")
+    log = _File("log")  # build and setup output, for `spwn-env logs`
+    notices = _File("notices")  # what nobody has been told yet
+    run_dir = _File("run")  # one file per running command; the session can write here
+    panes_dir = _File("panes")  # one pipe per open pane
+    scripts_dir = _File("session")  # what starts a command inside
+    worktree_link = _File("session/worktree")
+    supervisor_dir = _File("keeper")
+    connection_lock = _File("link")
+    sync_dir = _File("sync")
+    agent_files = _File("agent-files.json")
+    outputs_dir = _File("outputs")  # the session's own copy of a cached setup's folders
+    home_dir = _File("home")  # a sandbox's
+    features_dir = _File("features")  # where a devcontainer's features are built
+    compose_file = _File("compose.json")
+    labels_file = _File("labels")
+    armed = _File("armed")  # its time is when the guards were last known to hold
+    reported = _File("reported")  # and this one's, when `alerts` last grew
+    alerts = _File("alerts")  # what changed while a guard was down
+    leases_dir = _File("leases")
+    expires = _File("expires")
+    predecessor = _File("predecessor")  # names the container of spwn's example hook
+
     def __init__(self, folder: Path, id: str | None = None) -> None:
         self.folder = folder
         self.id = id or _decode(folder.name)
-        self.launcher = folder / LAUNCHER_NAME
-        self.record_path = folder / "record.json"
-        self.log = folder / "log"  # build and setup output, for `spwn-env logs`
-        self.run_dir = folder / "run"  # one file per running command; the session can write here
-        self.panes_dir = folder / "panes"  # one pipe per open pane
-        self.scripts_dir = folder / "session"  # what starts a command inside
-        self.alerts = folder / "alerts"  # what changed while a guard was down
-        self.predecessor = folder / "predecessor"  # names the container of spwn's example hook
+        self.is_damaged = False  # the record had to be read from a copy
 
     @classmethod
     def named(cls, id: str) -> "Session":
@@ -98,6 +104,25 @@ class Session:
         }
 
     @property
+    def token_prefix(self) -> str:
+        """Starts the tag of each of its processes, on a machine that may have many sessions."""
+        return f"{self.name}-"
+
+    @property
+    def kept_dir(self) -> Path:
+        """For its versions of files that were held back. It outlives the session."""
+        return files.state_dir() / "kept" / self.name
+
+    @property
+    def state(self) -> State:
+        return self.record.state
+
+    @property
+    def paths(self) -> RemotePaths:
+        assert self.state.paths
+        return self.state.paths
+
+    @property
     def spec(self) -> Spec:
         assert self.record.spec
         return self.record.spec
@@ -108,10 +133,15 @@ class Session:
         return self.record.repo
 
     def load(self) -> bool:
-        """Read the record, or its spare copy. False when both are missing or damaged."""
-        for path in self._copies:
-            with suppress(FileNotFoundError):
-                if self.adopt(path.read_bytes()):
+        """Read the record, or a copy of it. False when all are missing or damaged."""
+        for path in (*self._copies, self.launcher):
+            with suppress(FileNotFoundError, binascii.Error):
+                stored = path.read_bytes()
+                if path == self.launcher:
+                    _, mark, end = stored.rpartition(_RECORD_MARK)
+                    stored = binascii.a2b_base64(end) if mark else b""
+                if self.adopt(stored):
+                    self.is_damaged = path != self.record_path
                     return True
         return False
 
@@ -138,9 +168,26 @@ class Session:
         for path in self._copies:
             files.write_atomically(path, stored)
 
+    def write_launcher(self, script: str) -> None:
+        """It ends with a copy of the record, so that a prefix alone is enough to find the rest."""
+        copy = binascii.b2a_base64(msgspec.json.encode(self.record))
+        content = os.fsencode(script) + _RECORD_MARK + copy
+        if not self.launcher.exists() or self.launcher.read_bytes() != content:
+            files.write_atomically(self.launcher, content, 0o700)
+
+    def install_scripts(self, texts: Mapping[str, str]) -> None:
+        """Write files, by name, where a command that shares our folders starts from."""
+        for folder in (self.scripts_dir, self.run_dir, self.panes_dir):
+            files.private_dir(folder)
+        for name, text in texts.items():
+            files.write_atomically(self.scripts_dir / name, text, 0o644)
+
+    def note_failure(self, name: str, error: SpwnEnvError) -> None:
+        self.state.failures[name] = error.cause, error.remedy
+
     def keep(self) -> None:
         """It lasts until `down`, even if a host's hook made it to expire when idle."""
-        (self.folder / "expires").unlink(missing_ok=True)
+        self.expires.unlink(missing_ok=True)
 
     def open_panes(self) -> int:
         """How many commands run through the launcher now."""
@@ -158,6 +205,10 @@ class Session:
 
 def sessions_dir() -> Path:
     return _without_links(files.state_dir()) / "sessions"
+
+
+def ports_lock() -> Path:
+    return files.state_dir() / "ports"
 
 
 def all_sessions() -> list[Session]:

@@ -1,7 +1,8 @@
 """What an environment should be. A Spec is stored in the record, so it holds no secret value,
 and its fields are a stored format: add them with a default, and never rename one."""
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
 
 from msgspec import Struct, structs
 
@@ -17,6 +18,8 @@ Phase = Literal[
     "post_start",  # after every start
     "post_attach",  # after every start, in the background: it is often a server
 ]
+CACHEABLE: tuple[Phase, ...] = ("on_create", "update_content")
+EVERY_START: tuple[Phase, ...] = ("post_start", "post_attach")
 
 
 class Frozen(Struct, frozen=True, omit_defaults=True):
@@ -77,6 +80,16 @@ class Services(Frozen, frozen=True):
     attached: tuple[str, ...] = ()  # services that share the session's localhost
     ports: tuple[str, ...] = ()  # "service:port", each given a loopback port on the host
 
+    def host_files(self) -> list[str]:
+        """The paths on the host that the services mount."""
+        services = self.model.get("services", {}).values()
+        mounts = (mount for service in services for mount in service.get("volumes", []))
+        files = (e for kind in ("secrets", "configs") for e in self.model.get(kind, {}).values())
+        return [
+            *(mount["source"] for mount in mounts if mount["type"] == "bind"),
+            *(each["file"] for each in files if "file" in each),
+        ]
+
 
 class Features(Frozen, frozen=True):
     options: dict[str, Any]  # by feature id
@@ -135,3 +148,16 @@ class Spec(Frozen, frozen=True):
     entrypoint: Command | None = None  # these two replace the image's own
     command: Command | None = None
     asks: tuple[str, ...] = ()  # what the repo's config asks of the host, a line each
+
+    @property
+    def service_models(self) -> dict[str, Any]:
+        return self.services.model["services"] if self.services else {}
+
+    def steps_of(self, phases: Sequence[Phase] = get_args(Phase)[1:]) -> dict[str, Step]:
+        """The steps of these phases in order, by the name under which they are marked done."""
+        return {
+            f"{index}:{step.name}": step
+            for phase in phases
+            for index, step in enumerate(self.steps)
+            if step.phase == phase
+        }

@@ -1,20 +1,39 @@
-"""Reading what scripts/inside/probe.sh found out about an environment."""
+"""What is known of an environment before anything is put in it."""
 
 from typing import NamedTuple
+
+from msgspec import Struct
 
 _OF_A_SHELL = ("_", "HOSTNAME", "OLDPWD", "PS1", "PWD", "SHLVL", "SPWN_ENV_PATH", "TERM")
 
 
-class Probed(NamedTuple):
-    shell: str
-    machine: str
-    libc: str
-    programs: dict[str, str]  # those that we look for -> their paths
-    plain_env: dict[str, str]  # of a plain command
-    login_env: dict[str, str]  # what a login shell adds to that, and the PATH of both
+class Machine(NamedTuple):
+    """Where environments run, seen from the user's computer."""
+
+    is_local: bool  # this computer or its VM: a port published there is on our loopback
+    can_mount: bool  # it can mount our files
+    same_kernel: bool
 
 
-def parse(printed: bytes) -> Probed:
+REMOTE = Machine(is_local=False, can_mount=False, same_kernel=False)
+
+
+class System(Struct):
+    """An image or a machine, as its user finds it. A stored format."""
+
+    user: str
+    home: str
+    shell: str = ""
+    machine: str = ""  # as `uname -m` prints it; empty for the user's own system
+    libc: str = ""  # "glibc", "musl" or "none"
+    programs: dict[str, str] = {}  # those that we look for -> their paths
+    login_env: dict[str, str] = {}  # what a login shell adds to a plain command's variables
+    rootless: bool = False  # of the engine: the container's root is then the host's user
+    selinux: bool = False
+
+
+def parse_probe(printed: bytes) -> tuple[System, dict[str, str]]:
+    """What scripts/inside/probe.sh found, and the variables of a plain command there."""
     _, *sections = printed.decode(errors="replace").split("\0spwn-env\0")
     found, plain, login = (
         dict(entry.split("=", 1) for entry in section.split("\0") if "=" in entry)
@@ -26,4 +45,6 @@ def parse(printed: bytes) -> Probed:
     shell = found.pop("shell", "/bin/sh")
     if shell.endswith(("/nologin", "/false")):  # a user from LDAP has no line in /etc/passwd
         shell = plain.get("SHELL", "/bin/sh")
-    return Probed(shell, found.pop("machine", ""), found.pop("libc", "none"), found, plain, added)
+    machine, libc = found.pop("machine", ""), found.pop("libc", "none")
+    user, home = plain.get("USER", ""), plain.get("HOME", "/")
+    return System(user, home, shell, machine, libc, found, added), plain

@@ -40,6 +40,10 @@ class Transport(ABC):
     def disconnect(self) -> None:  # noqa: B027
         """End whatever `connect` left running."""
 
+    def run_beside(self, script: str, *args: str) -> None:  # noqa: B027
+        """Where it can be done: run a script that sees the processes there, and is not held to
+        their limit."""
+
     def unreachable(self, why: str) -> Unreachable:
         return Unreachable(
             f"{self.name} does not answer: {why}", "Try again when it is back. Nothing is lost."

@@ -11,7 +11,8 @@ import msgspec
 
 from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError, Unreachable, UsageError
-from spwn_env.model.spec import Frozen, Kubernetes
+from spwn_env.model.record import ClusterAddress
+from spwn_env.model.spec import Kubernetes
 from spwn_env.transports import Transport
 from spwn_env.util import output, process
 
@@ -30,14 +31,10 @@ class Refused(SpwnEnvError):
     """The cluster has understood a request, and says no."""
 
 
-class Cluster(Frozen, frozen=True):
-    """Stored in the record, so that a later `kubectl config use-context` moves no session."""
-
-    kubectl: str
-    kubeconfig: str  # absolute paths, as KUBECONFIG lists them
-    context: str
-    namespace: str
-    server: str
+class Cluster(ClusterAddress, frozen=True):
+    @classmethod
+    def at(cls, address: ClusterAddress) -> "Cluster":
+        return cls(*msgspec.structs.astuple(address))
 
     @classmethod
     def chosen(cls, settings: Kubernetes) -> "Cluster":
@@ -139,8 +136,8 @@ class KubectlTransport(Transport):
 
     def forwarder(self, ports: Mapping[int, int]) -> list[str]:
         """A command that leads a loopback port here to each port there."""
-        routes = (f"{here}:{there}" for there, here in ports.items())
-        forward = self._cluster.argv("port-forward", "--address=127.0.0.1", self._pod, *routes)
+        forwards = (f"{here}:{there}" for there, here in ports.items())
+        forward = self._cluster.argv("port-forward", "--address=127.0.0.1", self._pod, *forwards)
         return ["/bin/sh", str(scripts.FOLDER / "host/forward.sh"), *forward]
 
     def unreachable(self, why: str) -> Unreachable:

@@ -7,14 +7,15 @@ import signal
 import socket
 import stat
 import subprocess
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from shlex import join
 from typing import cast
 
 from spwn_env.errors import SpwnEnvError, Unreachable
-from spwn_env.model.spec import Ssh
+from spwn_env.model.session import Session
+from spwn_env.model.spec import Spec, Ssh
 from spwn_env.transports import Transport
 from spwn_env.util import files, output, process
 
@@ -51,6 +52,12 @@ class SshTransport(Transport):
         self._ssh = ssh if ssh and os.access(ssh, os.X_OK) else program()
         self._config = ["-F", target.config] if target.config else []
 
+    @classmethod
+    def of(cls, session: Session, spec: Spec) -> "SshTransport":
+        assert spec.ssh
+        owner = f"{session.name} {spec.ssh.host} {spec.ssh.config}"
+        return cls(spec.ssh, owner, session.state.ssh)
+
     def argv(self, command: Sequence[str], *, tty: bool = False) -> list[str]:
         return [*self._client("-tt" if tty else "-T"), *map(_inert, command)]
 
@@ -72,19 +79,21 @@ class SshTransport(Transport):
         self._tell("exit")
         files.remove_tree(self.sockets)
 
-    def forwarder(self, routes: Mapping[str, str]) -> list[str]:
+    def forwarder(self, forwards: Mapping[str, str]) -> list[str]:
         """A command that makes the connection forward each address here to one there."""
-        return self._request("forward", *(f"-L{here}:{there}" for here, there in routes.items()))
+        flags = [f"-L{here}:{there}" for here, there in forwards.items()]
+        return self._request("forward", *flags) if flags else []
 
-    def stop_forwarding(self, routes: Mapping[str, str]) -> None:
-        self._tell("cancel", *(f"-L{here}:{there}" for here, there in routes.items()))
+    def stop_forwarding(self, forwards: Mapping[str, str]) -> None:
+        if forwards:
+            self._tell("cancel", *(f"-L{here}:{there}" for here, there in forwards.items()))
 
     def forward_socket(self, name: str, there: str) -> None:
         """Connect, and make the socket of that name in `self.sockets` lead to one there."""
         self.connect()
         if not _listens(self.sockets / name):
-            routes = {str(self.sockets / name): there}
-            asked = process.run(self.forwarder(routes), timeout=_CONNECT_SECONDS)
+            forwards = {str(self.sockets / name): there}
+            asked = process.run(self.forwarder(forwards), timeout=_CONNECT_SECONDS)
             if asked.returncode:
                 raise self.unreachable(output.harmless(asked.stderr).strip())
 
@@ -180,6 +189,17 @@ class SshTransport(Transport):
         found = files.private_dir(self.sockets.parent).lstat()
         if found.st_uid != os.getuid() or found.st_mode != stat.S_IFDIR | 0o700:
             raise SpwnEnvError(f"{self.sockets.parent} is not yours alone.", "Remove it.")
+
+
+@contextmanager
+def trial(spec: Spec) -> Iterator[SshTransport]:
+    """A connection that belongs to no session."""
+    assert spec.ssh
+    transport = SshTransport(spec.ssh, f"doctor {os.getpid()}")
+    try:
+        yield transport
+    finally:
+        transport.disconnect()
 
 
 class _Channel:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import time
 from _blake2 import blake2b  # hashlib's own, without the cost of loading OpenSSL
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1]
+_INVISIBLE = "[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]"  # HFS+ ignores these in a name
 _SHORT_WAITS = 100  # two seconds are not worth a message
 
 
@@ -129,3 +131,16 @@ def digest(*parts: bytes | str) -> str:
     for part in map(os.fsencode, parts):
         total.update(b"%d:%s" % (len(part), part))
     return total.hexdigest()
+
+
+def fold(path: str) -> tuple[str, ...]:
+    """The path's parts, equal for any two that some file system takes for the same."""
+    import unicodedata
+
+    folded = re.sub(_INVISIBLE, "", unicodedata.normalize("NFKC", path).casefold())
+    return tuple(part.rstrip(". ") for part in folded.split("/"))
+
+
+def folder_id(path: str | Path) -> int:
+    """Tells a folder from one that was deleted and made again. 0 for anything but a folder."""
+    return os.stat(path).st_ino if os.path.isdir(path) else 0

@@ -1,141 +1,146 @@
-"""The mounts that show a worktree at its own path, less what steers the host.
+"""The `bind` workspace: the environment sees the host's worktree, at its own path.
 
 After each turn the host runs git and hooks in this folder, so whatever steers them is code on the
-host. docs/security.md lists what these mounts cannot close.
+host. docs/security.md lists what the guards cannot close.
 """
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
+from spwn_env.environment import Workspace
 from spwn_env.errors import SpwnEnvError
-from spwn_env.model.repo import Repo
+from spwn_env.model.plan import Plan
+from spwn_env.model.session import PORTABLE_WORKTREE, RUN_INSIDE, SCRIPTS_INSIDE, all_sessions
 from spwn_env.model.spec import Mount
-from spwn_env.util import files
-from spwn_env.workspaces import protected
+from spwn_env.providers.base import BindProvider, Keep, Observation
+from spwn_env.util import files, output
+from spwn_env.workspaces import git_settings, guards
 
 
-class Layout(NamedTuple):
-    mounts: list[Mount]
-    guarded: list[str]  # read-only
-    watched: list[str]  # no mount can hold these: links, and files that must not appear
-    empty_folders: list[str]  # guarded folders of the worktree that only hold the name
+class BindWorkspace(Workspace):
+    provider: BindProvider
 
+    def contribute(self, plan: Plan) -> None:
+        if not self.environment.support.isolates:
+            return
+        session, repo = self.session, self.session.repo
+        guards.report_changes(session, guards.replaced(session))
+        git_config = repo.git_config()
+        layout = guards.lay_out(repo, git_config)
+        session.state.empty_folders = [*layout.empty_folders, *plan.outputs]
+        rules = git_settings.ignore_rules(git_config, session.state.empty_folders)
+        settings = git_settings.config_files(git_config, repo, SCRIPTS_INSIDE)
+        session.install_scripts({"gitignore": rules, **settings})
+        if not session.worktree_link.is_symlink():
+            with suppress(FileNotFoundError):
+                session.worktree_link.rmdir()  # a cached setup's mount point
+            session.worktree_link.symlink_to(repo.worktree)
+        outputs = [os.path.join(repo.worktree, name) for name in plan.outputs]
+        for path in outputs:
+            if os.path.realpath(path) != path or os.path.isfile(path):
+                raise SpwnEnvError(
+                    f"{path} is not a plain folder, and setup fills it.", "Remove it."
+                )
+            os.makedirs(path, exist_ok=True)
+        if (Path(repo.common_dir) / "objects/info/alternates").exists():
+            output.warn(
+                "This repo borrows objects from another, which git inside cannot see.\n"
+                "Run `git repack -a -d` and delete objects/info/alternates, or put it in `mounts`."
+            )
+        guards.arm(session, layout, git_config, outputs)
+        session.state.folders = self._folder_ids()
 
-def lay_out(repo: Repo, git_config: Mapping[str, str]) -> Layout:
-    """Makes the guarded paths that do not exist yet, in ways that git does not commit."""
-    worktree, entry, common = Path(repo.worktree), Path(repo.git_dir), Path(repo.common_dir)
-    writable = [worktree, common, entry]
-    own_folders = [*protected.FOLDERS, *protected.hook_folders(repo, git_config)]
-    folders = [worktree / name for name in own_folders]
-    folders += [common / "hooks", common / "info", common / "worktrees"]
-    made = [common / "config.worktree", entry / "config.worktree"]
-    existing = [common / "config", *_nested_worktrees(repo), *_our_folders()]
-    existing += [worktree / name for name in protected.included_files(repo, git_config)]
-    existing += [worktree / name for name in protected.FILES]
-    if entry != common:
-        existing += [worktree / ".git", entry / "commondir", entry / "gitdir", common / "modules"]
-    for module in _submodules(entry / "modules"):
-        folders.append(module / "hooks")
-        existing.append(module / "config")
-
-    for path in (*folders, *made):
-        if not os.path.lexists(path) and _is_plain(path):
-            with suppress(FileExistsError):
-                path.touch() if path in made else path.mkdir(parents=True)
-    guarded, watched = [], [common / "commondir"]
-    for path in dict.fromkeys([*folders, *made, *existing]):
-        real, exists = Path(os.path.realpath(path)), os.path.exists(path)
-        if _below(path, writable) and (real != path or not exists):
-            watched.append(path)
-        if exists and _below(real, writable):
-            guarded.append(real)
-
-    # A mount point cannot be renamed, but a plain folder above it could, with the mount in it.
-    above = [p for path in guarded for p in path.parents if _below(p, writable)]
-    writable += [path for path in above if not _below(path, guarded)]
-    mounts = {path: Mount(str(path), str(path)) for path in writable}
-    for path in guarded:
-        mounts[path] = Mount(str(path), str(path), read_only=True)
-    empty = [name for name in own_folders if worktree / name in guarded]
-    return Layout(
-        list(mounts.values()),
-        list(map(str, dict.fromkeys(guarded))),
-        list(map(str, watched)),
-        [name for name in empty if (worktree / name).is_dir() and not os.listdir(worktree / name)],
-    )
-
-
-def make_folders(repo: Repo, names: Iterable[str]) -> None:
-    for path in (Path(repo.worktree, name) for name in names):
-        if not _is_plain(path) or path.is_file():
-            raise SpwnEnvError(f"{path} is not a plain folder, and setup fills it.", "Remove it.")
-        path.mkdir(parents=True, exist_ok=True)
-
-
-def remove_empty_folders(repo: Repo, names: Iterable[str]) -> None:
-    for name in names:
-        with suppress(OSError):
-            os.rmdir(os.path.join(repo.worktree, name))
-
-
-def merged(*groups: Iterable[Mount]) -> list[Mount]:
-    """One mount per target, the last one given, and each after those that it lies in."""
-    by_target = {mount.target: mount for group in groups for mount in group}
-    return sorted(by_target.values(), key=lambda mount: mount.target.count("/"))
-
-
-def require_source(mount: Mount) -> None:
-    if mount.kind == "bind" and not os.path.exists(mount.source):
-        raise SpwnEnvError(
-            f"{mount.source} is to be mounted, but does not exist.",
-            "Make it, or take it out of `mounts`.",
+        plan.worktree = PORTABLE_WORKTREE
+        plan.command_env |= git_settings.variables(repo, SCRIPTS_INSIDE)
+        self.place_mounts(plan, repo.worktree)
+        plan.mount(
+            *layout.mounts,
+            Mount(str(session.scripts_dir), SCRIPTS_INSIDE, read_only=True),
+            Mount(str(session.run_dir), RUN_INSIDE),
         )
 
+    def created(self, plan: Plan) -> None:
+        guards.settle(self.session)  # the mount points are new
 
-def make_mount_points(mounts: list[Mount]) -> None:
-    """Make the mount points that lie in other mounts, which an engine would make as root."""
-    for mount in mounts:
-        require_source(mount)
-        around = [outer for outer in mounts if mount.target.startswith(outer.target + "/")]
-        if not around or around[-1].kind != "bind":
-            continue
-        point = Path(os.path.realpath(around[-1].source) + mount.target[len(around[-1].target) :])
-        if not _is_plain(point):
-            raise SpwnEnvError(f"{point} is a link, where a mount is to go.", "Remove the link.")
-        if not point.exists():
-            is_file = mount.kind == "bind" and not os.path.isdir(mount.source)
-            (point.parent if is_file else point).mkdir(parents=True, exist_ok=True)
-            if is_file:
-                point.touch()
+    def inspect(self, seen: Observation) -> Observation:
+        was = self.session.state.folders
+        is_replaced = (
+            was and was != self._folder_ids() and os.path.isdir(self.session.repo.worktree)
+        )
+        if is_replaced and seen.status != "missing":
+            return Observation("stopped", "had a folder that was deleted and made again", True)
+        return seen
 
+    def refresh(self) -> str | None:
+        session = self.session
+        if session.state.guards is None:
+            return None
+        if self.provider.restarts_unnoticed:
+            if guards.touched(session):
+                self.provider.start(self.environment.plan, restart=True)
+                session.save()
+            guards.report_changes(session, [])
+            return None
+        if (dead := self._dead_folders()) and (why := self.restart_for(dead[0])):
+            return why
+        guards.forget_gone(session)
+        exposed = guards.touched(session)
+        exposed = exposed and guards.unmounted(exposed, self.provider.mount_table())
+        guards.report_changes(session, exposed)
+        if not exposed:
+            guards.settle(session)
+        elif not session.open_panes() and self.provider.is_idle():
+            return f"lost its mount on {exposed[0]}, which the host replaced"
+        elif session.state.guards.exposed != exposed:
+            session.state.guards.exposed = exposed
+            session.save()
+            output.warn(
+                f"The host replaced {', '.join(exposed)}, which ended our mount on it.\n"
+                "Until that is back, the session sees the host's own and can change it. "
+                "It comes back once nothing runs inside, or with `spwn-env up --rebuild`."
+            )
+        return None
 
-def _is_plain(path: Path) -> bool:
-    return os.path.realpath(path) == str(path)
+    def conditions(self) -> Iterator[str]:
+        yield "false" if self._dead_folders() else guards.shell_test(self.session)
 
+    def before_turn_commit(self) -> None:
+        # It saves the record. An `up` that holds the lock reports the same.
+        with suppress(BlockingIOError), files.locked(self.session.folder, wait=False):
+            if self.session.load():
+                guards.report_changes(self.session, guards.replaced(self.session))
 
-def _below(path: Path, folders: Iterable[Path]) -> bool:
-    return str(path).startswith(tuple(f"{folder}/" for folder in folders))
+    def save_work(self, keep: Keep) -> None:
+        """It is all on the host already."""
 
+    def remove(self, keep: Keep) -> None:
+        if keep == "all":
+            return
+        session = self.session
+        guards.report_changes(session, guards.replaced(session))
+        # Removing a folder would end another session's guard on it.
+        for name in () if self._has_other_sessions() else session.state.empty_folders:
+            with suppress(OSError):
+                os.rmdir(os.path.join(session.repo.worktree, name))
 
-def _our_folders() -> list[Path]:
-    """These lie in the worktree when the home folder is itself a repo."""
-    return [files.state_dir(), files.cache_dir(), files.xdg_dir("XDG_CONFIG_HOME", ".config")]
+    def _dead_folders(self) -> list[str]:
+        """Mounted folders that were deleted and made again. Guards have a test of their own."""
+        repo, sources = self.session.repo, self.session.state.sources.items()
+        guarded = (f"{repo.worktree}/", f"{repo.common_dir}/")
+        dead = (path for path, was in sources if was and files.folder_id(path) not in (0, was))
+        return [path for path in dead if not path.startswith(guarded)]
 
+    def _folder_ids(self) -> list[int]:
+        session = self.session
+        folders = (session.repo.worktree, session.run_dir, session.scripts_dir)
+        return list(filter(None, map(files.folder_id, map(str, folders))))
 
-def _nested_worktrees(repo: Repo) -> Iterator[Path]:
-    if repo.git_dir == repo.common_dir:
-        for pointer in Path(repo.common_dir).glob("worktrees/*/gitdir"):
-            other = (pointer.parent / os.fsdecode(pointer.read_bytes()).rstrip("\n")).resolve()
-            if other.exists():
-                yield other.parent
-
-
-def _submodules(folder: Path) -> Iterator[Path]:
-    for path in folder.iterdir() if folder.is_dir() and _is_plain(folder) else ():
-        is_git_dir = (path / "HEAD").exists()
-        if is_git_dir:
-            yield path
-        yield from _submodules(path / "modules" if is_git_dir else path)
+    def _has_other_sessions(self) -> bool:
+        for other in all_sessions():
+            with suppress(OSError):
+                is_here = os.readlink(other.worktree_link) == self.session.repo.worktree
+                if is_here and other.folder.name != self.session.folder.name:
+                    return True
+        return False

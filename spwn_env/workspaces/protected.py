@@ -1,10 +1,11 @@
 """The paths of a worktree that the host later runs or trusts, which a session may not change."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from spwn_env.model.repo import Repo
+from spwn_env.util.files import fold
 
 # Protected whether or not they exist yet.
 FOLDERS = (".spwn", ".claude", ".wave", ".codex", ".gemini")
@@ -35,3 +36,37 @@ def included_files(repo: Repo, git_config: Mapping[str, str]) -> list[str]:
 def _within(repo: Repo, candidates: list[Path]) -> list[str]:
     relative = (os.path.relpath(path, repo.worktree) for path in candidates)
     return [path for path in relative if path.split("/")[0] not in (".", "..", ".git")]
+
+
+def is_in_worktree(path: str) -> bool:
+    """False for a path that would leave the worktree, or enter a git folder."""
+    if any(part in ("", ".", "..") for part in path.split("/")):
+        return False
+    return not any(part in (".git", "git~1") for part in fold(path))
+
+
+class ProtectedPaths:
+    def __init__(self, worktree: str, protected: Iterable[str], symlinks: Iterable[str]) -> None:
+        """What a protected path leads to, through the worktree's `symlinks`, is protected too."""
+        self._protected = {fold(path) for path in protected}
+        links = set(symlinks)
+        while reached := [link for link in links if self.protects(link)]:
+            links.difference_update(reached)
+            for link in reached:
+                self._follow(worktree, link)
+
+    def protects(self, path: str) -> bool:
+        """A folder above a protected path counts, as a symlink in its place would redirect it."""
+        parts = fold(path)
+        return any(parts[: len(other)] == other[: len(parts)] for other in self._protected)
+
+    def _follow(self, worktree: str, link: str) -> None:
+        full = os.path.join(worktree, link)
+        if not os.path.islink(full):
+            return
+        target = os.path.relpath(os.path.join(os.path.dirname(full), os.readlink(full)), worktree)
+        parts = fold(link)
+        below = {other[len(parts) :] for other in self._protected if other[: len(parts)] == parts}
+        if target.split("/")[0] != "..":
+            start = () if target == "." else fold(target)
+            self._protected.update(start + rest for rest in below or {()} if start + rest)

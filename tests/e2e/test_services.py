@@ -3,9 +3,9 @@ import json
 import pytest
 
 from spwn_env.features import secrets
-from spwn_env.model.session import Record, Request, Session
+from spwn_env.model.record import Endpoint, Record, Request
+from spwn_env.model.session import Session
 from spwn_env.model.spec import Spec
-from spwn_env.providers.docker.endpoint import Endpoint
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.providers.docker.network import ensure
 from tests.support import lab, network

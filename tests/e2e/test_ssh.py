@@ -138,7 +138,7 @@ def test_an_unknown_host_key_is_refused_without_a_prompt(user, servers, jump):
 
 def test_a_restriction_that_cannot_be_enforced_is_an_error(user, servers):
     session = create(user, servers, {"limits": {"memory": "1g"}}, check=False)
-    assert not session.created.ok and "cannot enforce `limits`" in session.created.panel
+    assert not session.created.ok and "cannot enforce `limits.memory`" in session.created.panel
 
 
 def test_a_setup_step_may_print_a_great_deal(user, servers):

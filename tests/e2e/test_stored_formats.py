@@ -84,7 +84,7 @@ def test_the_record_opens_whole(session):
     stored = Stored(Path(shlex.split(session.values["exec"])[0]).parent)
     assert stored.load()
     assert opened_whole(stored.record, stored.record_path)
-    if "site" in stored.record.place:
+    if stored.state.paths:
         path = stored.folder / "sync/ledger.json"
         assert opened_whole(sync_state.load(path), path)
 

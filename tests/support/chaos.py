@@ -14,8 +14,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from spwn_env import files, host_values, state
-from spwn_env.agents.claude import slug
+from spwn_env.features import secrets
+from spwn_env.features.agents.claude import slug
+from spwn_env.model.session import Session
+from spwn_env.util import files
 from tests.support import lab
 
 # How often each move is chosen. Those that hit every session at once are rare.
@@ -68,7 +70,7 @@ class Subject:
     id: str
     workspace: str
     worktree: Path
-    session: state.Session
+    session: Session
     has_prefix: bool = False  # else only `spwn-env exec` is sure to work
     own_mark: str = ""  # a line of ~/own, unless the container may have been replaced since
     owed: list = field(default_factory=list)  # the commands that are known to have run
@@ -94,7 +96,7 @@ class Chaos:
                 user.git(main.worktree, "worktree", "add", "--quiet", worktree := user.root / id)
             else:
                 worktree = self._repo(id, image, workspace)
-            session = state.Session(user.state / "sessions" / id)
+            session = Session(user.state / "sessions" / id)
             self.subjects.append(Subject(id, workspace, worktree, session))
             self.mains.setdefault(workspace, self.subjects[-1])
         self.weights = dict(WEIGHTS)
@@ -134,7 +136,7 @@ class Chaos:
         self.user.spwn_env("gc")
         assert not self.failures, "\n\n".join(self.failures)
         assert_nothing_left(self.user)
-        assert not any((host_values.STORE / each.session.name).exists() for each in self.subjects)
+        assert not any((secrets.STORE / each.session.name).exists() for each in self.subjects)
 
     def audit(self, subject):
         for path in subject.worktree.glob("ran/*"):

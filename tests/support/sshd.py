@@ -13,6 +13,9 @@ from unittest import mock
 
 from pytest_docker.plugin import get_docker_services
 
+from spwn_env.entry.supervisor import client
+from spwn_env.model.session import Session
+from spwn_env.transports.ssh import SshTransport
 from tests.support import lab
 from tests.support.user import remove_folder, scratch_folder, write
 
@@ -169,11 +172,7 @@ class Wire:
 
 def end_connections(session):
     """As a reboot of the user's machine does."""
-    from spwn_env.entry.supervisor import client
-    from spwn_env.model.session import Session
-    from spwn_env.providers.process.ssh import transport_of
-
     stored = Session(session.user.state / "sessions" / session.id)
     assert stored.load()
     client.stop(stored)
-    transport_of(stored, stored.spec).disconnect()
+    SshTransport.of(stored, stored.spec).disconnect()

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from spwn_env.errors import Unreachable
-from spwn_env.providers.docker.endpoint import Endpoint
+from spwn_env.model.record import Endpoint
 from spwn_env.providers.docker.engine import Engine, EngineError
 from tests.support.relay import http
 

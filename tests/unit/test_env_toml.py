@@ -197,7 +197,8 @@ def test_a_repo_cannot_copy_through_a_link(checkout):
 def test_env_toml_alone_needs_nothing_heavy_and_no_process(checkout):
     script = """
 import sys
-from spwn_env import config, repo
+from spwn_env import config
+from spwn_env.model import repo
 sys.addaudithook(lambda event, args: event == "subprocess.Popen" and print(args))
 config.load(repo.find_repo(sys.argv[1]))
 print(*{"json", "yaml", "dotenv", "difflib", "spwn_env.config.draft"} & sys.modules.keys())

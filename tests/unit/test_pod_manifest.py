@@ -3,13 +3,19 @@ from msgspec.structs import replace
 
 from spwn_env.errors import UsageError
 from spwn_env.model.spec import Build, Cache, Features, Limits, Mount, Services, Spec
+from spwn_env.providers import support
 from spwn_env.providers.kubernetes import manifest
 
 SPEC = Spec(provider="kubernetes", image="debian:12")
 
 
+def require(spec):
+    support.require(spec)
+    manifest.require_possible(spec)
+
+
 def pod_of(spec=SPEC, **labels):
-    return manifest.pod("name", spec, manifest.site("/a $(b)/c"), labels, {})
+    return manifest.pod("name", spec, manifest.paths("/a $(b)/c"), labels, {})
 
 
 @pytest.mark.parametrize(
@@ -28,14 +34,14 @@ def pod_of(spec=SPEC, **labels):
 )
 def test_what_a_pod_cannot_honour_is_refused_with_a_remedy(change, cause, remedy):
     with pytest.raises(UsageError) as refusal:
-        manifest.require_possible(replace(SPEC, **change))
+        require(replace(SPEC, **change))
     assert cause in refusal.value.cause and remedy in refusal.value.remedy
 
 
 def test_what_a_pod_does_without_is_named():
     spec = replace(SPEC, user="root", cache=Cache(("lock",)), run_args=("--shm-size=1g",))
-    manifest.require_possible(spec)
-    said = "\n".join(manifest.warnings(spec))
+    require(spec)
+    said = "\n".join([*support.warnings(spec), *manifest.warnings(spec)])
     assert all(key in said for key in ("`user`", "`setup.inputs`", "`runArgs`"))
     assert pod_of(spec)["spec"]["securityContext"]["runAsUser"] == 1000
     assert not list(manifest.warnings(SPEC))

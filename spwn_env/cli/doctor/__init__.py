@@ -6,13 +6,14 @@ from collections.abc import Iterator
 
 from spwn_env import config
 from spwn_env.cli import common
-from spwn_env.cli.doctor import hooks, machine, places
-from spwn_env.cli.doctor.finding import Finding, failed
+from spwn_env.cli.doctor import hooks, machine
 from spwn_env.config import approval
 from spwn_env.errors import SpwnEnvError
 from spwn_env.integrations import spwn
+from spwn_env.model.finding import Finding, failed
 from spwn_env.model.repo import Repo, find_repo
 from spwn_env.model.spec import Spec
+from spwn_env.providers import support
 from spwn_env.util import output
 
 
@@ -48,17 +49,29 @@ def diagnose() -> Iterator[Finding]:
             for warning in loaded.warnings:
                 yield Finding("config", "warning", warning, "`spwn-env config` shows the rest.")
             yield (consent := _approval(repo, spec))
-            if consent.status != "ok" and (spec.ssh or spec.provider == "kubernetes"):
+            if consent.status != "ok" and _is_remote(spec):
                 spec = None  # reaching that machine is among the things to approve
         except SpwnEnvError as error:
             yield failed("config", error)
     answers = True
-    for finding in places.check(spec) if spec else ():
+    for finding in _provider(spec) if spec else ():
         answers &= not (finding.check == "engine" and finding.status == "error")
         yield finding
     yield from machine.agent()
     yield from machine.disk()
     yield from machine.sessions(search_engines=answers)
+
+
+def _provider(spec: Spec) -> Iterator[Finding]:
+    try:
+        support.require(spec)
+        yield from support.load(support.of(spec)).diagnose(spec)
+    except SpwnEnvError as error:
+        yield failed("remote" if _is_remote(spec) else "engine", error)
+
+
+def _is_remote(spec: Spec) -> bool:
+    return bool(spec.ssh) or support.of(spec).is_remote
 
 
 def _approval(repo: Repo, spec: Spec) -> Finding:

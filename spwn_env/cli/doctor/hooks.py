@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from spwn_env.cli.doctor.finding import Finding
 from spwn_env.integrations import spwn
+from spwn_env.model.finding import Finding
 from spwn_env.model.repo import Repo
 from spwn_env.util import process
 
@@ -19,7 +19,7 @@ def check(repo: Repo | None) -> Iterator[Finding]:
         event: [path for root in roots for path in _scripts(root, event) if _has(path, command)]
         for event, command in _COMMANDS.items()
     }
-    others = [root / name for root in roots for name in _SETTINGS if _has(root / name, b"spwn-env")]
+    others = [root / name for root in roots for name in _SETTINGS if _routes(root / name)]
     problems = list(_spwn_problems(repo, found, roots)) if any(found.values()) else []
     installed = [*found["session-created"], *others]
     yield from problems
@@ -69,6 +69,11 @@ def _order_problems(event: str, path: Path) -> Iterator[Finding]:
 def _scripts(root: Path, event: str) -> list[Path]:
     folder = root / ".spwn" / "hooks"
     return [folder / f"{event}.sh", *sorted(folder.glob(f"{event}.d/*"))]
+
+
+def _routes(settings: Path) -> bool:
+    """A guard alone, as Wave gets in the home folder, routes nothing."""
+    return _has(settings, b"spwn-env") and _has(settings, b"SessionStart")
 
 
 def _has(path: Path, text: bytes) -> bool:

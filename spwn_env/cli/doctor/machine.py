@@ -5,12 +5,10 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator
 
-from spwn_env.cli import leftovers
-from spwn_env.cli.doctor.finding import Finding
-from spwn_env.cli.status import SessionStatus, survey
-from spwn_env.features import steps
+from spwn_env.cli import gc
+from spwn_env.cli.status import SessionStatus, all_statuses
 from spwn_env.features.agents import CLAUDE, agents_in_use, claude, programs
-from spwn_env.providers.docker import snapshots
+from spwn_env.model.finding import Finding
 from spwn_env.util import files, output
 from spwn_env.workspaces import guards
 
@@ -42,49 +40,39 @@ def disk() -> Iterator[Finding]:
         yield Finding("disk", "warning", message, "Free some space; `spwn-env gc` may help.")
     else:
         yield Finding("disk", "ok", message)
-    for snapshot in snapshots.stored():
-        if about := snapshot.about:
-            holds = ", ".join([*about.outputs, "the container's changes"])
-            users = f"sessions using it: {snapshot.users}"
-            yield Finding(
-                "snapshot", "ok", f"{about.repo}: {holds}; {output.size(about.size)}; {users}"
-            )
 
 
 def sessions(*, search_engines: bool) -> Iterator[Finding]:
     if not search_engines:  # every further call would wait as long
         return
-    seen = survey()
-    counts = Counter(sighting.status for sighting in seen)
+    statuses = all_statuses()
+    counts = Counter(seen.status for seen in statuses)
     yield Finding("sessions", "ok", ", ".join(f"{n} {s}" for s, n in counts.items()) or "None.")
-    for sighting in seen:
-        yield from _trouble(sighting)
-    if found := [
-        what
-        for what, _ in (*leftovers.of_sessions(), *leftovers.on_engines(), *leftovers.in_clusters())
-    ]:
+    for seen in statuses:
+        yield from _trouble(seen)
+    if found := [each.what for each in gc.leftovers() if not each.is_cache]:
         yield Finding("leftovers", "warning", "\n".join(found), "Run `spwn-env gc`.")
     else:
         yield Finding("leftovers", "ok", "None.")
 
 
-def _trouble(sighting: SessionStatus) -> Iterator[Finding]:
-    session = sighting.session
-    if sighting.status == "unreachable":
+def _trouble(seen: SessionStatus) -> Iterator[Finding]:
+    session = seen.session
+    if seen.status == "unreachable":
         remedy = "It comes back when its engine or machine does."
-        yield Finding("sessions", "warning", f"{session.id}: {sighting.why}", remedy)
-    elif "memory" in sighting.why:
-        yield Finding("sessions", "warning", f"{session.id} {sighting.why}", "Raise limits.memory.")
-    failures = dict(steps.failures(session)) if sighting.has_record else {}
-    if "service" in sighting.why:
+        yield Finding("sessions", "warning", f"{session.id}: {seen.why}", remedy)
+    elif "memory" in seen.why:
+        yield Finding("sessions", "warning", f"{session.id} {seen.why}", "Raise limits.memory.")
+    failures = dict(session.state.failures) if seen.has_record else {}
+    if "service" in seen.why:
         remedy = "`spwn-env logs` shows why, and `spwn-env up` starts it again."
-        failures.setdefault("services", [f"It {sighting.why}.", remedy])
+        failures.setdefault("services", (f"It {seen.why}.", remedy))
     else:
         failures.pop("services", None)
     for cause, remedy in failures.values():
         yield Finding("sessions", "error", f"{session.id}: {cause}", remedy)
     changes = session.alerts.read_text().splitlines() if session.alerts.exists() else []
-    if sighting.has_record and session.record.repo:
+    if seen.has_record and session.record.repo:
         changes += guards.changes(session, guards.replaced(session))
     if changes:
         message = "\n  ".join([f"While {session.id} could write them:", *changes])

@@ -5,19 +5,24 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 from spwn_env.model.session import Session
 from spwn_env.util import files, process
 
 
-def folder_of(session: Session) -> Path:
-    return session.folder / "keeper"
+def is_outdated(session: Session) -> bool:
+    """Whether an installation that has since been replaced started it."""
+    stamp = session.supervisor_dir / "code"
+    return not stamp.exists() or stamp.read_text() != code_version()
+
+
+def code_version() -> str:
+    return f"{__file__} {os.stat(__file__).st_mtime_ns}"
 
 
 def is_running(session: Session) -> bool:
     try:
-        with files.locked(folder_of(session), wait=False, shared=True):
+        with files.locked(session.supervisor_dir, wait=False, shared=True):
             return False
     except BlockingIOError:
         return True
@@ -34,7 +39,7 @@ def start(session: Session) -> None:
 @contextmanager
 def barred(session: Session) -> Iterator[None]:
     """Stop the supervisor, and let no open pane start another."""
-    folder = folder_of(session)
+    folder = session.supervisor_dir
     with ExitStack() as held:
         for _ in range(3):
             stop(session)
@@ -51,6 +56,6 @@ def stop(session: Session) -> None:
     started = time.monotonic()
     while is_running(session) and (waited := time.monotonic() - started) < 10:
         with suppress(OSError, ValueError):
-            group = int((folder_of(session) / "pid").read_text())
+            group = int((session.supervisor_dir / "pid").read_text())
             os.killpg(group, signal.SIGTERM if waited < 3 else signal.SIGKILL)
         time.sleep(0.01)

@@ -20,22 +20,21 @@ from spwn_env import scripts
 from spwn_env.entry.supervisor import client
 from spwn_env.entry.supervisor.pane import Pane
 from spwn_env.entry.supervisor.sync_loop import SyncLoop
+from spwn_env.environment import Environment
 from spwn_env.errors import FAILURES, Unreachable, explain
 from spwn_env.features import secrets
-from spwn_env.providers.synced import SyncedProvider
-from spwn_env.providers.synced.line import FilesLeftBehind, Line
-from spwn_env.transports.docker import DockerTransport
+from spwn_env.model import notices
+from spwn_env.providers.base import SyncProvider
 from spwn_env.util import files
-from spwn_env.workspaces.sync import notices
-from spwn_env.workspaces.sync.connection import Gone
+from spwn_env.workspaces.sync.connection import Connection, FilesLeftBehind, Gone
 
 LINK_LOST = 255  # as ssh has it; 125 would say that the command did not run
 _LINGER_SECONDS = 600
 
 
-def start(provider: SyncedProvider) -> bool:
+def start(environment: Environment) -> bool:
     """Leave a supervisor in the background, if there is none. False while that is barred."""
-    session, folder = provider.session, client.folder_of(provider.session)
+    session, folder = environment.session, environment.session.supervisor_dir
     folder.mkdir(mode=0o700, exist_ok=True)
     os.closerange(3, 256)
     lock = os.open(folder, os.O_RDONLY)
@@ -46,14 +45,15 @@ def start(provider: SyncedProvider) -> bool:
         time.sleep(0.01)
     else:
         return (folder / "bell").exists()
-    if not session.load() or "site" not in session.record.place:
+    if not session.load() or session.state.paths is None:
         return False  # `down` held the lock
     for name in ("pid", "bell"):
         (folder / name).unlink(missing_ok=True)
     os.mkfifo(folder / "bell", 0o600)
-    bell = os.open(folder / "bell", os.O_RDWR)
+    wakeup = os.open(folder / "bell", os.O_RDWR)
     if child := os.fork():
         try:
+            files.write_atomically(folder / "code", client.code_version())
             files.write_atomically(folder / "pid", f"{child}\n")
         except OSError:
             os.kill(child, signal.SIGKILL)  # or nothing could ever stop it
@@ -66,29 +66,30 @@ def start(provider: SyncedProvider) -> bool:
     os.dup2(log, 1)
     os.dup2(log, 2)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    Supervisor(provider).serve(bell)
+    Supervisor(environment).serve(wakeup)
 
 
 class Supervisor:
-    def __init__(self, provider: SyncedProvider) -> None:
-        self._provider, self._session = provider, provider.session
+    def __init__(self, environment: Environment) -> None:
+        assert isinstance(environment.provider, SyncProvider)
+        self._provider, self._session = environment.provider, environment.session
         self._panes: dict[str, Pane] = {}
-        self._line = Line(provider)
-        self._background = SyncLoop(provider, self._line, self._panes)
+        self._connection = Connection(self._provider, inspects=True)
+        self._loop = SyncLoop(environment, self._connection, self._panes)
 
-    def serve(self, bell: int) -> NoReturn:
+    def serve(self, wakeup: int) -> NoReturn:
         session = self._session
         # Without /dev/shm, the hook's secrets live on only in our environment.
         holds_secrets = secrets.resolve(session) and not secrets.STORE.exists()
-        stays, last_used = bool(self._provider.ports or holds_secrets), time.monotonic()
+        stays, last_used = bool(self._provider.forwarder() or holds_secrets), time.monotonic()
         try:
             for pipe in session.panes_dir.glob("*x"):
                 self._attend(pipe.name)
-            background = threading.Thread(target=self._background.run)
+            background = threading.Thread(target=self._loop.run)
             background.start()
             while session.record_path.exists() and background.is_alive():
-                if select.select([bell], [], [], 5)[0]:
-                    for token in os.read(bell, 1 << 16).decode().split():
+                if select.select([wakeup], [], [], 5)[0]:
+                    for token in os.read(wakeup, 1 << 16).decode().split():
                         self._attend(token)
                 elif not (stays or self._panes) and time.monotonic() > last_used + _LINGER_SECONDS:
                     break
@@ -116,7 +117,7 @@ class Supervisor:
                     pane.busy_since = math.inf
                     verdict = self._enter(pane, *request[1:])
                     pane.busy_since = time.monotonic()
-                    self._background.wake()
+                    self._loop.wake()
                 else:
                     pane.busy_since = math.inf
                     verdict, settled = self._leave(pane)
@@ -125,7 +126,7 @@ class Supervisor:
                 pane.send(verdict)
             if not settled:
                 self._end_command_of(pane)
-            self._line.if_connected(lambda link: link.forget(pane.token))
+            self._connection.forget(pane.token)
         finally:
             del self._panes[pane.token]
             pane.close()
@@ -137,10 +138,10 @@ class Supervisor:
             pane.say("This session's launcher lost the command. Run it again.")
             return "revive"
         try:
-            if provider.inspects_quickly and provider.inspect_machine().status != "running":
+            if provider.inspects_quickly and provider.inspect().status != "running":
                 raise Gone
             self._sync_before_command()
-            self._line.use(lambda link: link.stage(pane.token, cwd, size, command))
+            self._connection.stage(pane.token, cwd, size, command)
         except Gone:
             return "revive"
         except FAILURES as error:
@@ -151,7 +152,7 @@ class Supervisor:
     def _sync_before_command(self) -> None:
         """A failed sync may need a shell there, but no shell there can free our own disk."""
         try:
-            self._line.sync(for_command=True)
+            self._connection.keep_in_step(for_command=True)
         except FilesLeftBehind:
             probe = self._session.folder / ".room"
             files.write_atomically(probe, "\n")
@@ -161,10 +162,10 @@ class Supervisor:
         """The launcher's verdict, and whether the command is known to have ended."""
         outcome, has_files = None, False
         try:
-            outcome = self._line.use(lambda link: link.finish(pane.token))
+            outcome = self._connection.finish(pane.token)
             if outcome == "unstarted":
                 return "revive", True
-            self._line.sync(only_for_news=True, for_command=True)
+            self._connection.keep_in_step(only_for_news=True, for_command=True)
             has_files = True
         except Gone:
             outcome = outcome or "lost"
@@ -192,15 +193,12 @@ class Supervisor:
         )
         with suppress(Gone, *FAILURES):
             retrying(self._finish, pane.token)
-            self._line.sync(only_for_news=True)
+            self._connection.keep_in_step(only_for_news=True)
 
     def _finish(self, token: str) -> None:
         try:
-            self._line.use(lambda link: link.finish(token))
+            self._connection.finish(token)
         except FAILURES:
-            transport = self._provider.transport
-            if not isinstance(transport, DockerTransport):
-                raise
             with suppress(*FAILURES):  # at limits.pids, nothing starts in the container itself
-                transport.run_beside(scripts.source("inside/reap.sh"), token)
-            self._line.use(lambda link: link.finish(token))
+                self._provider.transport.run_beside(scripts.source("inside/reap.sh"), token)
+            self._connection.finish(token)

@@ -11,23 +11,26 @@ from typing import NoReturn
 from spwn_env import scripts
 from spwn_env.entry.supervisor.file_watcher import FileWatcher
 from spwn_env.entry.supervisor.pane import Pane
+from spwn_env.environment import Environment
 from spwn_env.errors import FAILURES
 from spwn_env.features.agents import agents_in_use
-from spwn_env.providers.synced import SyncedProvider
-from spwn_env.providers.synced.line import Line
-from spwn_env.providers.synced.site import RemotePaths
+from spwn_env.features.ports import Ports
+from spwn_env.model import notices
+from spwn_env.providers.base import SyncProvider
 from spwn_env.transports.local import LocalTransport
-from spwn_env.workspaces.sync import notices
-from spwn_env.workspaces.sync.connection import Gone
+from spwn_env.workspaces.sync.connection import Connection, Gone
 
 _SHORT_COMMAND_SECONDS = 0.3  # one that ends sooner is synced at its start and its end alone
 _PORT_CHECK_SECONDS = 5
 
 
 class SyncLoop:
-    def __init__(self, provider: SyncedProvider, line: Line, panes: Mapping[str, Pane]) -> None:
-        self._provider, self._session = provider, provider.session
-        self._line, self._panes = line, panes
+    def __init__(
+        self, environment: Environment, connection: Connection, panes: Mapping[str, Pane]
+    ) -> None:
+        assert isinstance(environment.provider, SyncProvider)
+        self._provider, self._session = environment.provider, environment.session
+        self._connection, self._panes, self._ports = connection, panes, Ports(environment)
         # The host's files change seldom, and every command starts with a look at them.
         self._there, self._here = FileWatcher(), FileWatcher(laziness=4)
         self._alarm, self._ring = os.pipe()
@@ -65,33 +68,32 @@ class SyncLoop:
             self._stir()
         if min(there.due(), here.due()) <= now:
             whole = here.due() <= now
-            if self._line.sync(only_for_news=not whole):
+            if self._connection.keep_in_step(only_for_news=not whole):
                 self._stir()
-            there.looked(self._line.last_cost)
+            there.looked(self._connection.last_cost)
             if whole:
-                here.looked(self._line.last_cost)
+                here.looked(self._connection.last_cost)
         self._notice_reconnection()
         self._watch()
         self._wait(min(1, min(there.due(), here.due()) - time.monotonic()))
 
     def _watch(self) -> None:
-        site, repo = RemotePaths.of(self._session), self._session.repo
-        assert site
-        agents = [site.agent_folder(agent.name) for agent in agents_in_use()]
+        paths, repo = self._session.paths, self._session.repo
+        agents = [paths.agent_folder(agent.name) for agent in agents_in_use()]
         agents += [f"{a}/{name}/" for a in agents for name in ("projects", "sessions", "tmp")]
-        git = [f"{site.work}/.git", f"{site.work}/.git/refs/"]
-        folders = [f"{site.root}/store", site.work, *git, *agents]
-        self._there.watch(self._provider.transport, f"{site.scripts}/watch.pl", folders)
-        folders = [str(self._session.folder / "sync/store"), repo.worktree, repo.git_dir]
+        git = [f"{paths.work}/.git", f"{paths.work}/.git/refs/"]
+        folders = [f"{paths.root}/store", paths.work, *git, *agents]
+        self._there.watch(self._provider.transport, f"{paths.scripts}/watch.pl", folders)
+        folders = [str(self._session.sync_dir / "store"), repo.worktree, repo.git_dir]
         with suppress(FileNotFoundError):  # no perl
             self._here.watch(LocalTransport(), str(scripts.FOLDER / "inside/watch.pl"), folders)
 
     def _wait(self, seconds: float) -> None:
-        armed = [lookout for lookout in (self._there, self._here) if lookout.is_armed]
+        armed = [watcher for watcher in (self._there, self._here) if watcher.is_armed]
         ready = select.select([self._alarm, *(a.fileno() for a in armed)], [], [], max(0, seconds))
-        for lookout in armed:
-            if lookout.fileno() in ready[0]:
-                lookout.hear()
+        for watcher in armed:
+            if watcher.fileno() in ready[0]:
+                watcher.hear()
         if self._alarm in ready[0]:
             os.read(self._alarm, 4096)
 
@@ -105,16 +107,16 @@ class SyncLoop:
 
     def _notice_reconnection(self) -> None:
         """What ran over the old connection may hang there for minutes."""
-        if self._connections != self._line.connections:
-            self._connections = self._line.connections
+        if self._connections != self._connection.connections:
+            self._connections = self._connection.connections
             self._there.stop()
             if self._forwarder and self._forwarder.poll() is not None:
                 self._forwarder = None
 
     def _keep_forwarding(self) -> None:
-        if not self._provider.ports or time.monotonic() < self._ports_checked:
+        if not self._provider.forwarder() or time.monotonic() < self._ports_checked:
             return
-        self._line.use(lambda link: link.shell.run("beat"))
+        self._connection.beat()
         self._ports_checked = time.monotonic() + _PORT_CHECK_SECONDS
         self._notice_reconnection()
         failed = bool(self._forwarder and self._forwarder.poll())
@@ -122,7 +124,7 @@ class SyncLoop:
             notices.post(self._session, "The ports could not be forwarded. Trying again.")
         self._ports_failed = failed
         if failed or not self._forwarder:
-            self._provider.reclaim_ports_if_unlocked()
+            self._ports.reclaim_if_unlocked()
             self._forwarder = subprocess.Popen(
                 self._provider.forwarder(),
                 stdout=subprocess.DEVNULL,

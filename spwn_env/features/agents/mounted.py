@@ -1,70 +1,47 @@
 """The agents' folders of a session that can mount the host's files."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from spwn_env.features.agents import CLAUDE, Agent, agents_in_use, claude, login, programs
+from spwn_env.features.agents import CLAUDE, Agent, agents_in_use, claude, login
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Mount
-from spwn_env.util import files, output
+from spwn_env.util import files
 
-BIN_INSIDE = "/run/spwn-env/bin"
-_LOGIN_INSIDE = "/run/spwn-env/login"
+LOGIN_INSIDE = "/run/spwn-env/login"
 
 
-def provision(
-    session: Session, home: str, values: Mapping[str, str]
-) -> tuple[list[Mount], dict[str, str]]:
-    """Make the folders. Returns the mounts and the variables that put them under `home`."""
+def provision(session: Session, home: str, values: Mapping[str, str]) -> list[Mount]:
+    """Make the folders. Returns the mounts that put them under `home`."""
     mounts: list[Mount] = []
-    env = {"CLAUDE_SECURESTORAGE_CONFIG_DIR": f"{_LOGIN_INSIDE}/claude"}
     for agent in agents_in_use():
         inside = os.path.join(home, f".{agent.name}")
         private = _seed(session, agent, values)
         mounts.append(Mount(str(private), inside))
-        mounts.append(Mount(str(login.shared_folder(agent)), f"{_LOGIN_INSIDE}/{agent.name}"))
+        mounts.append(Mount(str(login.shared_folder(agent)), f"{LOGIN_INSIDE}/{agent.name}"))
         mounts += _read_only_folders(agent, inside)
         for name in _state_folders(session, agent):
             source = agent.host_folder / name
             if not (source.is_symlink() and name.endswith("/memory")):  # a session made that link
                 mounts.append(Mount(str(files.private_dir(source)), f"{inside}/{name}"))
-                (source / f".{session.name}").touch()
+                _marker(session, agent, source).touch()
         for name in agent.programs_in_state:
             source = files.private_dir(agent.host_folder / name)
             mounts.append(Mount(str(source), f"{inside}/{name}", read_only=True))
-        if agent.folder_variable:
-            env[agent.folder_variable] = inside
-    return mounts, env
+    return mounts
 
 
 def markers(session: Session) -> list[Path]:
-    """An empty file in each shared folder. The host's agent removes a folder that is empty, which
-    would end the mount; and a launcher sees that a folder was removed, even if it is back."""
-    folders = (a.host_folder / name for a in agents_in_use() for name in _state_folders(session, a))
-    return [folder / f".{session.name}" for folder in folders if not folder.is_symlink()]
+    """A path for each shared folder, which is there until that folder is removed."""
+    folders = ((a, a.host_folder / n) for a in agents_in_use() for n in _state_folders(session, a))
+    return [_marker(session, agent, path) for agent, path in folders if not path.is_symlink()]
 
 
-def program_mounts(platform: programs.Platform, installed: Collection[str]) -> list[Mount]:
-    """Mounts that put on PATH the agents that the image lacks."""
-    found = (
-        (agent, programs.binary_for(agent, platform))
-        for agent in agents_in_use()
-        if agent.name not in installed
-    )
-    return [Mount(str(path), f"{BIN_INSIDE}/{a.name}", read_only=True) for a, path in found if path]
-
-
-def warn_of_gaps(values: Mapping[str, str]) -> None:
-    problem = claude.login_problem(values)
-    if problem and ("keychain" in problem or claude.is_used()):
-        output.warn(problem)
-    for path in claude.hooks_left_behind():
-        output.warn(
-            f"Your Claude hook {path} is not in the session, so it will not run there.\n"
-            f"Move it to {CLAUDE.host_folder / 'hooks'}, or add it to `mounts`."
-        )
+def _marker(session: Session, agent: Agent, folder: Path) -> Path:
+    """The host's Claude removes a folder that is empty, which would end the mount."""
+    return folder / f".{session.name}" if agent is CLAUDE else folder
 
 
 def remove(session: Session) -> None:
@@ -72,8 +49,8 @@ def remove(session: Session) -> None:
     from spwn_env.features.agents import transcripts
 
     transcripts.rescue(session)
-    for marker in markers(session):
-        marker.unlink(missing_ok=True)
+    for marker in filter(Path.is_file, markers(session)):
+        marker.unlink()
     for agent in agents_in_use():
         ours = login.our_folder(agent)
         if not ours.is_dir():
@@ -99,7 +76,7 @@ def _seed(session: Session, agent: Agent, values: Mapping[str, str]) -> Path:
         with suppress(FileNotFoundError, IsADirectoryError):
             files.write_atomically(private / name, (agent.host_folder / name).read_bytes())
     with suppress(FileExistsError):
-        (private / agent.login).symlink_to(f"{_LOGIN_INSIDE}/{agent.name}/{agent.login}")
+        (private / agent.login).symlink_to(f"{LOGIN_INSIDE}/{agent.name}/{agent.login}")
     if agent is CLAUDE and not os.path.lexists(private / ".claude.json"):
         state = claude.state_file(session.repo.main, [session.repo.worktree], values)
         files.write_atomically(private / ".claude.json", state)

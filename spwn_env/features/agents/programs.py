@@ -2,18 +2,20 @@
 
 import os
 from pathlib import Path
-from typing import NamedTuple
 
-from spwn_env.features.agents import CLAUDE, Agent, claude
+from spwn_env.features.agents import CLAUDE, Agent, agents_in_use, claude
+from spwn_env.model.system import System
 from spwn_env.util import process
 
 _ELF_MACHINES = {b"\x3e\x00": "x64", b"\xb7\x00": "arm64"}
 _ARCHES = {"x86_64": "x64", "amd64": "x64", "aarch64": "arm64", "arm64": "arm64"}
 
 
-class Platform(NamedTuple):
-    machine: str  # as `uname -m` prints it
-    libc: str  # "glibc", "musl" or "none"
+def lacking(system: System) -> dict[str, Path]:
+    """The programs to give an environment, by name: those of the agents that it does not have."""
+    agents = (agent for agent in agents_in_use() if agent.name not in system.programs)
+    found = ((a.name, binary_for(a, system) if system.machine else on_host(a)) for a in agents)
+    return {name: path for name, path in found if path}
 
 
 def on_host(agent: Agent) -> Path | None:
@@ -27,16 +29,16 @@ def on_host(agent: Agent) -> Path | None:
     return Path(found) if is_shim else real
 
 
-def binary_for(agent: Agent, platform: Platform) -> Path | None:
+def binary_for(agent: Agent, system: System) -> Path | None:
     """The host's own program if it runs there. Else, for a Claude user, the build that does."""
-    arch = _ARCHES.get(platform.machine)
+    arch = _ARCHES.get(system.machine)
     host = on_host(agent)
-    if host and not host.is_symlink() and _needs(host) in ((arch, platform.libc), (arch, "none")):
+    if host and not host.is_symlink() and _needs(host) in ((arch, system.libc), (arch, "none")):
         return host
-    if agent is CLAUDE and arch and platform.libc != "none" and (host or claude.is_used()):
+    if agent is CLAUDE and arch and system.libc != "none" and (host or claude.is_used()):
         from spwn_env.features.agents.download import claude_build
 
-        return claude_build(f"linux-{arch}{'-musl' if platform.libc == 'musl' else ''}", host)
+        return claude_build(f"linux-{arch}{'-musl' if system.libc == 'musl' else ''}", host)
     return None
 
 

@@ -15,12 +15,11 @@ from typing import NamedTuple
 import msgspec
 
 from spwn_env.features.agents import CLAUDE, agents_in_use, claude
+from spwn_env.model import notices
+from spwn_env.model.record import RemotePaths
 from spwn_env.model.session import Session
-from spwn_env.providers.synced.site import RemotePaths
 from spwn_env.transports.shell import Reply, ScriptFailed, Shell
 from spwn_env.util import files
-from spwn_env.workspaces.sync import notices
-from spwn_env.workspaces.sync.guard import Guard
 
 _RECENT_TRANSCRIPTS = 3  # sent unasked, for `claude --continue`
 _OVERLAP = 256  # bytes read again, to tell a transcript that grew from one that was rewritten
@@ -52,27 +51,27 @@ class Capture(NamedTuple):
 class AgentFiles:
     """Use it under a lock: `start_listing`, `capture`, the sync, `publish`, then `send`."""
 
-    def __init__(self, session: Session, site: RemotePaths, shell: Shell) -> None:
+    def __init__(self, session: Session, paths: RemotePaths, shell: Shell) -> None:
         self._session, self._shell = session, shell
-        self._seen_path = session.folder / "agent-files.json"
+        self._seen_path = session.agent_files
         self._seen = Seen()
         self._listing: dict[str, Listed] = {}
         projects = (CLAUDE.host_folder / "projects").resolve()
-        self._projects = f"{site.agent_folder(CLAUDE.name)}/projects"
-        self._far_project = f"{self._projects}/{claude.slug(site.work)}"
+        self._projects = f"{paths.agent_folder(CLAUDE.name)}/projects"
+        self._far_project = f"{self._projects}/{claude.slug(paths.work)}"
         self._project = projects / claude.slug(session.repo.worktree)
         self._memory = projects / claude.slug(session.repo.main) / "memory"
         self._logins: dict[str, Path] = {}
         self._states: dict[str, Path] = {}
         programs = []
         for agent in agents_in_use():
-            folder = site.agent_folder(agent.name)
+            folder = paths.agent_folder(agent.name)
             programs += [f"{folder}/{name}" for name in agent.programs_in_state]
             self._logins[f"{folder}/{agent.login}"] = agent.host_folder / agent.login
             self._states |= {
                 f"{folder}/{name}": (agent.host_folder / name).resolve() for name in agent.state
             }
-        self._programs = Guard("/", programs, [])
+        self._programs = [files.fold(folder) for folder in programs]
 
     def start_listing(self) -> Reply:
         places = join([self._projects, *self._states, *self._logins])
@@ -187,7 +186,7 @@ class AgentFiles:
         """The remote names the path, and may name only those below these few folders."""
         if any(part in ("", ".", "..") for part in path.split("/")[1:]) or "\0" in path:
             return None
-        if self._programs.protects(path):
+        if any(files.fold(path)[: len(folder)] == folder for folder in self._programs):
             return None
         if path.startswith(f"{self._projects}/"):
             rest = path.removeprefix(f"{self._projects}/").partition("/")[2]

@@ -1,157 +1,65 @@
-"""Setting up a bare machine over a shell: our scripts, and the agents with their settings."""
+"""The agents' programs and folders, copied to an environment that cannot mount them."""
 
 import io
 import os
 import re
 import tarfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from shlex import join, quote
-from typing import NamedTuple
 
-from spwn_env import scripts
-from spwn_env.config import variables
-from spwn_env.entry import launcher
-from spwn_env.errors import UsageError
-from spwn_env.features import secrets
 from spwn_env.features.agents import CLAUDE, Agent, agents_in_use, claude, programs
-from spwn_env.model.session import Session
-from spwn_env.model.system import parse
-from spwn_env.providers.synced.site import RemotePaths, token_prefix
+from spwn_env.model.system import System
+from spwn_env.providers.base import SyncProvider
 from spwn_env.scripts import assignments
-from spwn_env.transports import Transport
 from spwn_env.transports.shell import ScriptFailed, Shell
-from spwn_env.util import files, output, process
+from spwn_env.util import files, output
 
-_OLDEST_GIT = (2, 25)
 _SAY_IF_MISSING = '[ -x "$target" ] && [ ! -h "$target" ] || { mkdir -p "$cache"; echo missing; }'
 # Agents are large and change daily. A link frees the space, and an old session still finds one.
 _RETIRE_OLD_COPIES = """for old in "${target%-*}"-*; do
     [ -z "$(find "$old" -mtime +7)" ] || ln -sf "$target" "$old"
 done"""
+# For what looks there, whatever CLAUDE_CONFIG_DIR and the like say.
+_LINK_HOME = '[ -e "$HOME/${folder##*/}" ] || ln -s "$folder" "$HOME/" 2>/dev/null || :'
 
 
-class Facts(NamedTuple):
-    home: str
-    shell: str
-    platform: programs.Platform
-    programs: dict[str, str]
-    plain_env: dict[str, str]  # of a command that the transport starts
-    login_env: dict[str, str]  # what a login shell adds to that
-
-
-def git_version(shell: Shell) -> str:
-    """Raises for a machine that cannot hold a copy."""
-    place = shell.transport.name
-    system, *git = shell.run("uname -s; git --version 2>&1 || :").decode(errors="replace").split()
-    if system != "Linux":
-        raise UsageError(f"{place} runs {system}.", "A synced environment needs Linux.")
-    version = re.match(r"git version (\d+)\.(\d+)", " ".join(git))
-    if not version or tuple(map(int, version.groups())) < _OLDEST_GIT:
-        raise UsageError(
-            f"The sync needs git 2.25 or later on {place}, which says: {' '.join(git)}",
-            "Install git there.",
-        )
-    return git[2]
-
-
-def _require_git_here() -> None:
-    """An older one ignores the variables with which the sync turns off hooks and filters."""
-    printed = process.run([process.require("git", "Install git."), "--version"], timeout=10).stdout
-    if [int(number) for number in re.findall(rb"\d+", printed)[:2]] < [2, 32]:
-        raise UsageError("The sync needs git 2.32 or later on this machine.", "Upgrade git.")
-
-
-def probe(session: Session, shell: Shell) -> Facts:
-    _require_git_here()
-    git_version(shell)
-    # Tagged, so that `down` also ends whatever the user's rc files start.
-    tagged = ["env", f"SPWN_ENV_PANE={token_prefix(session)}probe"]
-    printed = shell.run(join([*tagged, "sh", "-c", scripts.source("inside/probe.sh")]) + " || :")
-    found = parse(printed)
-    home = found.plain_env.get("HOME", "/")
-    login_env = found.login_env | {"PATH": f"{found.login_env['PATH']}:{home}/.local/bin"}
-    platform = programs.Platform(found.machine, found.libc)
-    return Facts(home, found.shell, platform, found.programs, found.plain_env, login_env)
-
-
-def send_programs(
-    shell: Shell,
-    cache: str,
-    platform: programs.Platform,
-    installed: Collection[str],
-    writer: Transport | None = None,
-) -> dict[str, str]:
-    """Copy there, once for each version, the agents that it lacks. Returns their paths by name."""
-    sent = {}
-    for agent in agents_in_use():
-        source = None if agent.name in installed else programs.binary_for(agent, platform)
-        if source is None:
-            continue
-        status = source.stat()
-        version = files.digest(str(source), str(status.st_size), str(status.st_mtime_ns))
-        target = sent[agent.name] = f"{cache}/{agent.name}-{'-'.join(platform)}-{version}"
-        if shell.run(assignments(cache=cache, target=target) + _SAY_IF_MISSING):
-            output.say(
-                f"copying {agent.name} to {shell.transport.name} ({status.st_size >> 20} MB)"
+def provision(
+    provider: SyncProvider, system: System, values: Mapping[str, str], *, links_home: bool
+) -> None:
+    session, paths = provider.session, provider.session.paths
+    with Shell(provider.transport) as shell:
+        shell.run(f"umask 077; mkdir -p {quote(paths.root)}/bin")
+        for name, source in (
+            {} if provider.machine.can_mount else programs.lacking(system)
+        ).items():
+            target = _send_program(
+                provider, shell, f"{name}-{system.machine}-{system.libc}", source
             )
-            (writer or shell.transport).install(source, target)
-            with suppress(ScriptFailed), Shell(writer or shell.transport) as writing:
-                writing.run(assignments(target=target) + _RETIRE_OLD_COPIES)
-    return sent
+            shell.run(join(["ln", "-sf", target, f"{paths.root}/bin/{name}"]))
+        for agent in agents_in_use():
+            folder = paths.agent_folder(agent.name)
+            make = assignments(folder=folder) + 'umask 077; mkdir -p "$folder"\n'
+            shell.run(make + _LINK_HOME * links_home)
+            if settings := list(_settings(agent, folder)):
+                _unpack(shell, folder, settings)
+        state = claude.state_file(session.repo.main, [paths.work], values)
+        shell.write(f"{paths.agent_folder(CLAUDE.name)}/.claude.json", state)
 
 
-def write_scripts(
-    session: Session, shell: Shell, site: RemotePaths, facts: Facts, env: Mapping[str, str]
-) -> None:
-    """`env` is the provider's own. With env.sh there, the environment counts as made."""
-    spec = session.spec
-    env = {**facts.login_env, **env, "GEMINI_CLI_HOME": f"{site.root}/home"}
-    env |= {
-        a.folder_variable: site.agent_folder(a.name) for a in agents_in_use() if a.folder_variable
-    }
-    there = {**facts.plain_env, **env}
-    # The rest may be secrets of the remote's own, and the record holds none.
-    used = " ".join(text for text in spec.late_env.values() if variables.host_names(text))
-    session.record.place["container_env"] = {
-        name: value for name, value in {**there, **spec.env}.items() if f":{name}" in used
-    }
-    texts = launcher.inside_scripts(
-        session,
-        {**env, **secrets.literal(spec, there)},
-        worktree=site.work,
-        run_dir=f"{site.root}/run",
-        path_suffix=f"{site.root}/bin",
-        memory_limit=str(spec.limits.memory or ""),
-    )
-    texts |= {
-        name: scripts.source(f"inside/{name}".replace("vigil", "watchdog"))
-        for name in ("enter.sh", "vigil.sh", "watch.pl")
-    }
-    ordered = sorted(texts, key=lambda name: name == "env.sh")
-    shell.run(
-        f"umask 077; {assignments(root=site.root)}"
-        'mkdir -p "$root/scripts" "$root/run"; cd "$root/scripts"\n'
-        + "".join(f"printf %s {quote(texts[name])} >new; mv -f new {name}\n" for name in ordered)
-    )
-
-
-def seed_agents(
-    session: Session, shell: Shell, site: RemotePaths, programs: Mapping[str, str]
-) -> None:
-    """Give each agent a private folder with the user's settings, and link `programs` onto PATH."""
-    bin = f"{site.root}/bin"
-    script = [f"umask 077; mkdir -p {quote(bin)}"]
-    script += [join(["ln", "-sf", path, f"{bin}/{name}"]) for name, path in programs.items()]
-    script.append(join(["mkdir", "-p", *(site.agent_folder(a.name) for a in agents_in_use())]))
-    shell.run("\n".join(script))
-    state = claude.state_file(session.repo.main, [site.work], secrets.resolve(session))
-    shell.write(f"{site.agent_folder(CLAUDE.name)}/.claude.json", state)
-    for agent in agents_in_use():
-        folder = site.agent_folder(agent.name)
-        if settings := list(_settings(agent, folder)):
-            _unpack(shell, folder, settings)
+def _send_program(provider: SyncProvider, shell: Shell, name: str, source: Path) -> str:
+    """Copy it there, once for each version. Returns its path."""
+    status, cache = source.stat(), provider.session.paths.cache
+    version = files.digest(str(source), str(status.st_size), str(status.st_mtime_ns))
+    target = f"{cache}/{name}-{version}"
+    if shell.run(assignments(cache=cache, target=target) + _SAY_IF_MISSING):
+        agent = name.partition("-")[0]
+        output.say(f"copying {agent} to {shell.transport.name} ({status.st_size >> 20} MB)")
+        provider.cache_transport.install(source, target)
+        with suppress(ScriptFailed), Shell(provider.cache_transport) as writing:
+            writing.run(assignments(target=target) + _RETIRE_OLD_COPIES)
+    return target
 
 
 def _settings(agent: Agent, folder: str) -> Iterator[tuple[str, bytes, int]]:

@@ -27,7 +27,13 @@ _STEERING = (
 )
 
 
-def image_for(engine: Engine, session: Session, spec: Spec) -> str:
+def base_image(engine: Engine, session: Session, spec: Spec) -> Any:
+    """The details of the image that the config describes, built or pulled if need be."""
+    is_built = spec.features or not spec.image
+    return present(engine, _image_for(engine, session, spec) if is_built else spec.image or "")
+
+
+def _image_for(engine: Engine, session: Session, spec: Spec) -> str:
     """The session's image, built if need be. With the recorded Spec, from unchanged files only."""
     if spec.build:
         image = built(engine, session, spec, spec.build, "the image")
@@ -73,7 +79,7 @@ def built(engine: Engine, session: Session, spec: Spec, build: Build, what: str)
 
 def hold_to_record(session: Session, spec: Spec, what: str, content: str) -> None:
     """A revival, which comes with the record's own Spec, builds nothing that was edited since."""
-    contents = session.record.place.setdefault("built from", {})
+    contents = session.state.built_from
     if spec is session.record.spec and contents.get(what, content) != content:
         raise SpwnEnvError(
             f"Docker no longer has {what}, and the files that it was built from have changed.",

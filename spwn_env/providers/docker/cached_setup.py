@@ -1,266 +1,176 @@
-"""Setup that runs once per lockfile: in a container of its own, which becomes a snapshot.
+"""Making a snapshot of a setup, and starting a container from one with a copy of its outputs."""
 
-It runs at a path that leads to the worktree in every session, so that virtualenvs and the like,
-which record where they were made, work in the next one.
-"""
-
-import glob
 import os
-from collections.abc import Iterator
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-import msgspec
-from msgspec.structs import replace
 
 from spwn_env import scripts
-from spwn_env.errors import SetupFailed, UsageError
-from spwn_env.features import secrets, steps
-from spwn_env.model.repo import Repo
+from spwn_env.errors import SpwnEnvError
+from spwn_env.model.record import Image
 from spwn_env.model.session import Session
-from spwn_env.model.spec import Cache, Mount
-from spwn_env.providers.docker import container, outputs, snapshots, user_image
-from spwn_env.providers.docker.box import steps_can_be_root
+from spwn_env.model.spec import CACHEABLE, Mount
+from spwn_env.providers.docker import container, privileges, snapshots, user_image
+from spwn_env.providers.docker.container import Container, mount_flag
 from spwn_env.providers.docker.engine import EngineError
 from spwn_env.providers.docker.snapshots import Snapshot
-from spwn_env.providers.docker.user_image import Image
-from spwn_env.providers.shared_files import WORKTREE
-from spwn_env.util import files, output, process
+from spwn_env.util import files, process
 
-if TYPE_CHECKING:
-    from spwn_env.providers.docker.provider import DockerProvider
+# Starts the container with more mounts and more arguments.
+Run = Callable[[list[Mount], list[str]], None]
 
 
-def inputs_digest(repo: Repo, cache: Cache) -> str:
-    parts: list[str | bytes] = []
-    for pattern in cache.inputs:
-        found = sorted(_input_files(Path(repo.worktree), pattern, cache.outputs))
-        if not found and not glob.has_magic(pattern):
-            raise UsageError(
-                f"`setup.inputs` names {pattern}, which {repo.worktree} does not have.",
-                "Commit it, or take it out of `setup.inputs`.",
-            )
-        for path in found:
-            parts += [str(path.relative_to(repo.worktree)), path.read_bytes()]
-    return files.digest(*parts)
+class CachedSetup:
+    def __init__(self, own: Container) -> None:
+        self._own, self._engine, self._session = own, own.engine, own.session
+        self._snapshot: Snapshot | None = None
+        with suppress(OSError):  # files of root's wait for `down`
+            files.remove_tree(self._session.outputs_dir)
+        self._folder = files.private_dir(self._session.outputs_dir / os.urandom(4).hex())
 
+    def use(self, key: str) -> bool:
+        for snapshot in snapshots.stored(key):
+            if snapshot.about and (image := user_image.find(self._engine, snapshot.tag)):
+                snapshot.use(self._folder)
+                self._snapshot, self._session.state.image = snapshot, image
+                return True
+        return False
 
-def create(provider: "DockerProvider", base: Image) -> Image:
-    """Start the session's container from the snapshot for its inputs, made now if need be."""
-    session, engine = provider.session, provider.box.engine
-    own = _own_folder(session)
-    key = _key(session, base, engine.endpoint.host)
-    with snapshots.hold(key):
-        finished = ((s, user_image.find(engine, s.tag)) for s in snapshots.stored(key) if s.about)
-        snapshot, image = next((pair for pair in finished if pair[1]), (None, None))
-        if is_new := snapshot is None:
-            try:
-                snapshot, image = _make(provider, base, key)
-            except SetupFailed:
-                _run_on_copies(provider, base, None, own)  # a place in which to repair it
+    def file_with_a_secret(self, targets: list[str], secrets: Sequence[str]) -> str | None:
+        session, own = self._session, self._own
+        if not secrets:
+            return None
+        changes = self._engine.api("GET", f"/containers/{own.name}/changes") or []
+        listed = "".join(f"{change['Path']}\0" for change in changes)
+        system = _image(session).system
+        found = own.sh(
+            "0" if privileges.steps_can_be_root(session.spec, system) else system.user,
+            scripts.source("inside/find-values.sh"),
+            *targets,
+            input=os.fsencode("\n".join([*secrets, "", listed])),
+        )
+        return os.fsdecode(found).partition("\n")[0] or None
+
+    def commit(self, snapshot: Snapshot, outputs: Sequence[str]) -> None:
+        session, engine = self._session, self._engine
+        system = user_image.probe(engine, session.name, _image(session).system)
+        labels = {container.CACHE_LABEL: "snapshot"}
+        labels[user_image.SYSTEM_LABEL] = container.as_label(system)
+        container.commit(engine, session, session.name, snapshot.tag, labels)
+        layer = engine.api("GET", f"/images/{snapshot.tag}/history")[0]["Size"]
+        du = [process.require("du", "Install coreutils."), "-sk", str(snapshot.folder)]
+        size = layer + 1024 * int(process.run(du, timeout=600).stdout.split()[0])
+        about = (session.repo.main, engine.endpoint, size, tuple(outputs))
+        snapshot.finish(snapshots.About(snapshots.VERSION, *about))
+
+    def run_on_overlays(self, targets: list[str], run: Run) -> bool:
+        """False where the engine does not mount them, with no container left."""
+        snapshot, session = self._snapshot, self._session
+        if not (snapshot and targets) or (ignored := snapshot.folder / "no-overlay").exists():
+            return False
+        # The kernel's option list has no quoting for these.
+        is_awkward = re.search(r'[,:\\"]', f"{snapshot.folder}{self._folder}")
+        if is_awkward or os.environ.get("SPWN_ENV_SNAPSHOT_MODE") == "copy":
+            return False
+        own = [self._folder / str(index) for index in range(len(targets))]
+        args = [
+            _overlay(snapshot.output(index), own[index], target, session.labels)
+            for index, target in enumerate(targets)
+        ]
+        try:
+            run([], args)
+            if all(map(_was_mounted, own)):
+                return True
+            ignored.touch()  # Podman drops the options, and gives an empty volume
+        except EngineError as error:
+            if "mount" not in error.cause:
                 raise
-            _note_inputs(session)  # `npm install` and the like rewrite their lockfile
-        if snapshot:
-            snapshot.use(own)
-    if snapshot:
-        session.record.done += steps.named(session.spec, steps.CACHEABLE)
-    if not (snapshot and _run_on_overlays(provider, image or base, snapshot, own)):
-        _run_on_copies(provider, image or base, snapshot, own)
-    if is_new:
-        for old in list(snapshots.surplus()):
-            old.drop()
-    elif snapshot:
-        output.say("setup came from the cache")
-    return image or base
+        container.remove(self._engine, session, session.name)
+        return False
+
+    def run_on_copies(self, targets: list[str], run: Run, *, fill_first: bool) -> None:
+        """The engine syncs its files to disk, and after a copy that waits for all of the copy. So
+        the container comes first, unless it starts a program that may need the outputs."""
+        copies = [files.private_dir(self._folder / str(i)) / "copy" for i in range(len(targets))]
+        for copy in copies:
+            copy.mkdir()
+        mounts = [Mount(str(copy), target) for copy, target in zip(copies, targets, strict=True)]
+        if not fill_first:
+            run(mounts, [])
+        for index, copy in enumerate(copies):
+            if self._snapshot:
+                _fill(copy, self._snapshot.output(index))
+        if fill_first:
+            run(mounts, [])
 
 
-def folders_in_use(session: Session) -> list[str]:
-    """The snapshot's folders that lie under the session's overlays."""
-    overlays = (work.parent for work in session.folder.glob("outputs/*/*/work"))
-    mounted = [own for own in overlays if outputs.was_mounted(own)]
-    return [str(_snapshot_of(session).output(int(own.name))) for own in mounted]
+def markers(session: Session) -> list[Path]:
+    """Only an overlay goes on needing the snapshot."""
+    overlays = (work.parent for work in session.outputs_dir.glob("*/*/work"))
+    folders = {own.parent for own in overlays if _was_mounted(own)}
+    return [Snapshot.tagged(_image(session).tag).marker(folder) for folder in folders]
 
 
 def do_without_snapshot(session: Session) -> None:
     """The cache was deleted. Put empty folders under the overlays, and have setup fill them."""
-    for folder in folders_in_use(session):
-        files.private_dir(Path(folder))
-    _snapshot_of(session).use(next(session.folder.glob("outputs/*")))
-    cached = steps.named(session.spec, steps.CACHEABLE)
+    snapshot = Snapshot.tagged(_image(session).tag)
+    for own in (work.parent for work in session.outputs_dir.glob("*/*/work")):
+        files.private_dir(snapshot.output(int(own.name)))
+        if not snapshot.marker(own.parent).exists():
+            snapshot.use(own.parent)
+    cached = session.spec.steps_of(CACHEABLE)
     session.record.done = [name for name in session.record.done if name not in cached]
     session.save()
 
 
-def _snapshot_of(session: Session) -> Snapshot:
-    return Snapshot.tagged(session.record.place["image"]["tag"])
+def _image(session: Session) -> Image:
+    assert session.state.image
+    return session.state.image
 
 
-def _run_on_overlays(
-    provider: "DockerProvider", image: Image, snapshot: Snapshot, own: Path
-) -> bool:
-    """False, with no container left, where the engine does not mount them."""
-    session, ignored = provider.session, snapshot.folder / "no-overlay"
-    targets = dict(enumerate(_targets(session)))
-    possible = outputs.can_overlay(image.facts.rootless, snapshot.folder, own)
-    if not (targets and possible) or ignored.exists():
-        return False
-    new = provider.provision(image)
-    for index, target in targets.items():
-        cached = snapshot.output(index)
-        new.args.append(outputs.overlay(cached, own / str(index), target, session.labels))
-    try:
-        provider.run(new)
-        if all(outputs.was_mounted(own / str(index)) for index in targets):
-            return True
-        ignored.touch()  # Podman drops the options, and gives an empty volume
-    except EngineError as error:
-        if "mount" not in error.cause:
-            raise
-    provider.box.remove(keep_data=True)
-    return False
-
-
-def _run_on_copies(
-    provider: "DockerProvider", image: Image, snapshot: Snapshot | None, own: Path
-) -> None:
-    targets = enumerate(_targets(provider.session))
-    copies = [outputs.empty(own / str(index), target) for index, target in targets]
-
-    def fill() -> None:
-        if snapshot:
-            for index, copy in enumerate(copies):
-                outputs.fill(Path(copy.source), snapshot.output(index))
-
-    # The engine syncs its files to disk, and after a copy that waits for all of the copy. So the
-    # container comes first, unless it starts a program that may need the outputs.
-    new = provider.provision(image)
-    if needs_outputs := new.entrypoints or new.command:
-        fill()
-    provider.run(new, *copies)
-    if not needs_outputs:
-        fill()
-
-
-def _make(
-    provider: "DockerProvider", base: Image, key: str
-) -> tuple[Snapshot | None, Image | None]:
-    session, box = provider.session, provider.box
-    refused = files.cache_dir() / "uncacheable" / key
-    if not refused.exists():
-        snapshot = Snapshot.new(key)
-        try:
-            _set_up(provider, base, snapshot)
-            if not (leak := _file_with_a_secret(provider, base)):
-                return snapshot, _commit(provider, base, snapshot)
-            files.write_atomically(files.private_dir(refused.parent) / key, leak)
-        finally:
-            container.remove(box.engine, session, box.name)
-            provider.reclaim_after_steps(str(snapshot.folder))
-            if not snapshot.about:
-                files.remove_tree(snapshot.folder)
-    output.warn(
-        f"Setup is not cached: it writes a passed variable's value to {refused.read_text()}."
-        "\nRemove that file at the end of setup, or move a value that is no secret to [env]."
+def _overlay(cached: Path, own: Path, target: str, labels: Mapping[str, str]) -> str:
+    """The argument of `docker run` for a volume that shows `cached` and writes to `own`."""
+    upper, work = own / "changes", own / "work"
+    for folder in (upper, work):
+        folder.mkdir(parents=True)
+    options = (
+        "type=overlay",
+        "device=overlay",
+        f"o=lowerdir={cached},upperdir={upper},workdir={work}",
     )
-    return None, None
-
-
-def _set_up(provider: "DockerProvider", base: Image, snapshot: Snapshot) -> None:
-    session, worktree = provider.session, provider.session.repo.worktree
-    new = provider.provision(base, with_agents=False)
-    for index, target in enumerate(_targets(session)):
-        snapshot.output(index).mkdir()
-        new.mounts.append(Mount(str(snapshot.output(index)), target))
-    # Here it is a mount, not a link: tools resolve links before they record a path.
-    (session.scripts_dir / "worktree").unlink()
-    again = [mount for mount in new.mounts if Path(mount.target).is_relative_to(worktree)]
-    again = [replace(mount, target=WORKTREE + mount.target[len(worktree) :]) for mount in again]
-    provider.run(new, *again, recoverable=False)
-    values = steps.values_for(session, agents=False)
-    for step in steps.named(session.spec, steps.CACHEABLE).values():
-        cwd = _portable(session, step.cwd or worktree)
-        steps.run_inside(provider, step, values=values, cwd=cwd)
-
-
-def _commit(provider: "DockerProvider", base: Image, snapshot: Snapshot) -> Image:
-    session, box = provider.session, provider.box
-    facts = user_image.probe(box.engine, box.name, base.facts)
-    labels = {container.CACHE_LABEL: "snapshot", user_image.FACTS_LABEL: container.as_label(facts)}
-    container.commit(box.engine, session, box.name, snapshot.tag, labels)
-    layer = box.engine.api("GET", f"/images/{snapshot.tag}/history")[0]["Size"]
-    du = [process.require("du", "Install coreutils."), "-sk", str(snapshot.folder)]
-    size = layer + 1024 * int(process.run(du, timeout=600).stdout.split()[0])
-    names = _cache(session).outputs
-    snapshot.finish(
-        snapshots.About(snapshots.VERSION, session.repo.main, box.engine.endpoint, size, names)
+    mount = Mount("", target, kind="volume")
+    marks = (f"volume-label={key}={value.strip()}" for key, value in labels.items())
+    return mount_flag(
+        mount, "volume-nocopy=true", *marks, *(f"volume-opt={option}" for option in options)
     )
-    return Image(snapshot.tag, facts)
 
 
-def _file_with_a_secret(provider: "DockerProvider", base: Image) -> str | None:
-    session, box = provider.session, provider.box
-    if not (values := secrets.secrets(session)):
-        return None
-    changes = box.engine.api("GET", f"/containers/{box.name}/changes") or []
-    listed = "".join(f"{change['Path']}\0" for change in changes)
-    found = box.sh(
-        "0" if steps_can_be_root(session.spec, base.facts) else base.facts.user,
-        scripts.source("inside/find-values.sh"),
-        *_targets(session),
-        input=os.fsencode("\n".join([*values, "", listed])),
+def _was_mounted(own: Path) -> bool:
+    """The kernel makes this folder when it mounts an overlay."""
+    return (own / "work" / "work").exists()
+
+
+def _fill(folder: Path, cached: Path) -> None:
+    """Hard links would be quicker, but a write through one changes the cache."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    entries = list(map(str, cached.iterdir()))
+    # Many small files keep one `cp` waiting on the processor, not on the disk.
+    workers = min(os.cpu_count() or 1, 8)
+    shares = min(len(entries), max(workers, len(entries) // 500))
+    with ThreadPoolExecutor(workers) as pool:
+        list(pool.map(lambda first: _copy_into(folder, entries[first::shares]), range(shares)))
+
+
+def _copy_into(folder: Path, entries: list[str]) -> None:
+    cp = process.require("cp", "Install coreutils.")
+    for flags in (["-a", "-c" if sys.platform == "darwin" else "--reflink=auto"], ["-af"]):
+        copied = process.run([cp, *flags, *entries, str(folder)], timeout=3600)
+        if not copied.returncode:
+            return
+    raise SpwnEnvError(
+        f"Setup's result could not be copied from the cache: {os.fsdecode(copied.stderr[-300:])}",
+        "Free some space (`spwn-env gc` may help), then try again.",
     )
-    return os.fsdecode(found).partition("\n")[0] or None
-
-
-def _key(session: Session, base: Image, engine: str) -> str:
-    spec, cache = session.spec, _cache(session)
-    commands = [
-        (step.commands, _portable(session, step.cwd or session.repo.worktree))
-        for step in steps.named(spec, steps.CACHEABLE).values()
-    ]
-    variables = (spec.env, spec.late_env, secrets.resolve(session, agents=False))
-    setting = (spec.allow, spec.ports, spec.run_args, spec.user, cache.outputs)
-    # By repo, so that a repo that the user does not trust cannot fill the cache for another.
-    where = (session.repo.common_dir, engine, str(files.cache_dir()))
-    described = msgspec.json.encode([commands, variables, setting, where], order="sorted")
-    return files.digest(base.tag, _note_inputs(session), described)
-
-
-def _note_inputs(session: Session) -> str:
-    session.record.fingerprints["setup inputs"] = inputs_digest(session.repo, _cache(session))
-    return session.record.fingerprints["setup inputs"]
-
-
-def _portable(session: Session, folder: str) -> str:
-    for root in filter(None, (session.repo.worktree, session.spec.workspace_folder)):
-        if root != "/" and Path(folder).is_relative_to(root):
-            return WORKTREE + folder[len(root) :]
-    return folder
-
-
-def _own_folder(session: Session) -> Path:
-    with suppress(OSError):  # files of root's wait for `down`
-        files.remove_tree(session.folder / "outputs")
-    return files.private_dir(session.folder / "outputs" / os.urandom(4).hex())
-
-
-def _targets(session: Session) -> list[str]:
-    return [os.path.join(session.repo.worktree, name) for name in _cache(session).outputs]
-
-
-def _cache(session: Session) -> Cache:
-    assert session.spec.cache
-    return session.spec.cache
-
-
-def _input_files(root: Path, pattern: str, outputs: tuple[str, ...]) -> Iterator[Path]:
-    is_literal = (root / pattern).exists()
-    for name in [pattern] if is_literal else glob.glob(pattern, root_dir=root, recursive=True):
-        # `**/package.json` does not mean those of the dependencies.
-        is_output = "node_modules" in Path(name).parts or any(
-            map(Path(name).is_relative_to, outputs)
-        )
-        if is_literal or not is_output:
-            path = root / name
-            yield from filter(Path.is_file, path.rglob("*") if path.is_dir() else [path])

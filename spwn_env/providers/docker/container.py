@@ -1,16 +1,24 @@
-"""A container to be made: each part of the provider adds what it needs, then it is run."""
+"""A session's containers: one to be made, and one that exists.
 
-from binascii import b2a_base64
-from collections.abc import Mapping
+A plain one is started through the API, which saves the 40 ms of the `docker` command. Only the
+flags that every session has are translated, and all else is left to the command.
+"""
+
+import os
+from binascii import a2b_base64, b2a_base64
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
 import msgspec
 
+from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Mount
-from spwn_env.providers.docker import direct
+from spwn_env.providers.base import Observation
 from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.util import files
 
@@ -18,11 +26,13 @@ NAME_LABEL = "spwn-env.name"
 RECORD_LABEL = "spwn-env.record"
 CACHE_LABEL = "spwn-env.cache"
 WORKSPACE_LABEL = "spwn-env.workspace"  # on a volume that may hold unsynced work
+RELAY = "spwn-env-relay"  # in the command line of each process of the ports' relay
+_SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 # It outlives a `pkill sleep`.
 _IDLE = "while :; do sleep 86400; done"
 
 
-class Container(msgspec.Struct):
+class ContainerSpec(msgspec.Struct):
     image: str
     env: dict[str, str] = {}  # no secret: these are in an argv
     mounts: list[Mount] = []
@@ -49,23 +59,73 @@ class Container(msgspec.Struct):
             script = "\n".join(lines)
         command = ["-c", script, "sh", *self.command]
 
-        config = direct.settings(args, self.mounts)
-        if config and direct.command_adds_nothing(engine):
+        config = _api_settings(args, self.mounts)
+        if config and _command_adds_nothing(engine):
             labels = session.labels | ({RECORD_LABEL: self.record} if self.record else {})
             config |= {"Image": self.image, "Labels": labels}
             config |= {"Entrypoint": ["/bin/sh"], "Cmd": command}
-            direct.run(engine, name, config, self.env | self.secret_env)
+            _run_through_api(engine, name, config, self.env | self.secret_env)
             return
 
         args = ["run", "--detach", "--init", "--pull=never", *args, f"--name={name}"]
         args += [f"--label={key}={value}" for key, value in session.labels.items()]
         if self.record:
-            files.write_atomically(session.folder / "labels", f"{RECORD_LABEL}={self.record}\n")
-            args.append(f"--label-file={session.folder / 'labels'}")
+            files.write_atomically(session.labels_file, f"{RECORD_LABEL}={self.record}\n")
+            args.append(f"--label-file={session.labels_file}")
         args += [f"--env={key}={value}" for key, value in self.env.items()]
         args += [f"--env={key}" for key in self.secret_env]
         args += map(mount_flag, self.mounts)
         engine.run(*args, "--entrypoint=/bin/sh", self.image, *command, env=self.secret_env)
+
+
+class Container:
+    """The one in which a session's commands run."""
+
+    def __init__(self, engine: Engine, session: Session) -> None:
+        self.engine, self.session, self.name = engine, session, session.name
+
+    def find(self) -> Any:
+        return find(self.engine, self.session, self.name)
+
+    def processes(self) -> list[str]:
+        listed = self.engine.api("GET", f"/containers/{self.name}/top") or {}
+        return [" ".join(row) for row in listed.get("Processes") or ()]
+
+    def read_record(self) -> bool:
+        """Set `session.record` from the copy in a label, if there is one."""
+        found = self.find()
+        label = found["Config"]["Labels"].get(RECORD_LABEL, "none") if found else "none"
+        return label != "none" and self.session.adopt(a2b_base64(label))
+
+    def sh(self, user: str, script: str, *args: str, input: bytes = b"") -> bytes:
+        # The image's PATH may start with folders that the session can write to.
+        command = ("/bin/sh", "-c", f"PATH={_SYSTEM_PATH}\n{script}", "sh", *args)
+        return self.engine.run("exec", "-i", f"--user={user}", self.name, *command, input=input)
+
+    def link(self, path: str, worktree: str, user: str) -> None:
+        """Make `path` lead to the worktree. A link, unlike a second mount, shares its guards."""
+        script = scripts.source("inside/second-path.sh")
+        repo, paths = self.session.repo, [path.rstrip("/")]
+        if paths[0] == f"/workspaces/{os.path.basename(repo.worktree)}":
+            paths.append(f"/workspaces/{os.path.basename(repo.main)}")  # as scripts spell it out
+        for each in dict.fromkeys(paths):
+            try:
+                self.sh("0", script, worktree, each)
+            except EngineError:  # Docker 20.10's root cannot write in the user's folders
+                self.sh(user, script, worktree, each)
+
+
+def observe(found: Any) -> Observation:
+    """`found` is a container as inspected, or None."""
+    state = found["State"] if found else {"Status": "dead"}
+    if state["Status"] in ("dead", "removing"):
+        return Observation("missing", "was removed")
+    if state["Status"] == "paused":
+        return Observation("stopped", "was paused")
+    if state["Status"] != "running":
+        starved = "was killed for lack of memory (raise limits.memory)"
+        return Observation("stopped", starved if state.get("OOMKilled") else "was stopped")
+    return Observation("running")
 
 
 def mount_flag(mount: Mount, *options: str) -> str:
@@ -128,3 +188,58 @@ def commit(
 
 def as_label(value: object) -> str:
     return b2a_base64(msgspec.json.encode(value), newline=False).decode()
+
+
+def _api_settings(args: Sequence[str], mounts: Sequence[Mount]) -> dict[str, Any] | None:
+    """The API's words for `docker run --init` with these, or None if we do not know them all."""
+    host: dict[str, Any] = {"Init": True, "NetworkMode": "default"}
+    config: dict[str, Any] = {"HostConfig": host}
+    for arg in args:
+        match arg.split("=", 1):
+            case ["--user", user]:
+                config["User"] = user
+            case ["--no-healthcheck"]:
+                config["Healthcheck"] = {"Test": ["NONE"]}
+            case ["--pids-limit", count] if count.isdecimal():
+                host["PidsLimit"] = int(count)
+            case ["--security-opt", "no-new-privileges"]:
+                host["SecurityOpt"] = ["no-new-privileges"]
+            case _:
+                return None
+    if any(mount.kind != "bind" for mount in mounts):
+        return None
+    host["Mounts"] = [
+        {
+            "Type": "bind",
+            "Source": _text(m.source),
+            "Target": _text(m.target),
+            "ReadOnly": m.read_only,
+        }
+        for m in mounts
+    ]
+    return config
+
+
+def _command_adds_nothing(engine: Engine) -> bool:
+    """It sets its config's proxies in each container, and a script in its place may do anything."""
+    with suppress(OSError):
+        if b'"proxies"' in Path(engine.endpoint.config_dir, "config.json").read_bytes().lower():
+            return False
+    with suppress(OSError), open(engine.argv()[0], "rb") as program:
+        return engine.endpoint.host.startswith("unix://") and program.read(2) != b"#!"
+    return False
+
+
+def _run_through_api(
+    engine: Engine, name: str, config: Mapping[str, Any], env: Mapping[str, str]
+) -> None:
+    body = {**config, "Env": [_text(f"{key}={value}") for key, value in env.items()]}
+    if engine.api("POST", f"/containers/create?name={name}", body, timeout=300) is None:
+        raise EngineError(f"No such image: {config['Image']}")
+    if engine.api("POST", f"/containers/{name}/start", timeout=300) is None:
+        raise EngineError(f"the container {name}, or something that it needs, is gone")
+
+
+def _text(value: str) -> str:
+    """JSON has no way to carry other bytes, and the command replaces them too."""
+    return os.fsencode(value).decode(errors="replace")

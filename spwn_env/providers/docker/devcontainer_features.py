@@ -44,7 +44,7 @@ def added_to(engine: Engine, session: Session, spec: Spec, image: str) -> str:
     key = files.digest(build.present(engine, image)["Id"], text, content, repr(host))
 
     def make(tag: str) -> None:
-        workspace = session.folder / "features"
+        workspace = session.features_dir
         files.remove_tree(workspace)
         try:
             path = _lay_out(workspace, text, pins, local)

@@ -3,35 +3,40 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
+from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError
+from spwn_env.model.record import Endpoint
+
+if TYPE_CHECKING:
+    from spwn_env.transports.shell import Shell
 
 DEFAULT = "unix:///var/run/docker.sock"
 
 
-class Endpoint(msgspec.Struct, frozen=True, omit_defaults=True):
-    host: str
-    config_dir: str
-    tls_dir: str | None = None
-    tls_verify: bool = False
+def tls_files(at: Endpoint) -> dict[str, str]:
+    paths = {name: f"{at.tls_dir}/{name}.pem" for name in ("ca", "cert", "key")}
+    return {name: path for name, path in paths.items() if at.tls_dir and os.path.exists(path)}
 
-    def tls_files(self) -> dict[str, str]:
-        paths = {name: f"{self.tls_dir}/{name}.pem" for name in ("ca", "cert", "key")}
-        return {name: path for name, path in paths.items() if self.tls_dir and os.path.exists(path)}
 
-    def flags(self) -> list[str]:
-        """Arguments that hold the `docker` command to this engine."""
-        flags = ["--config", self.config_dir, "--host", self.host]
-        if self.tls_dir:
-            flags.append("--tlsverify" if self.tls_verify else "--tls")
-        options = {"ca": "--tlscacert", "cert": "--tlscert", "key": "--tlskey"}
-        return flags + [f"{options[name]}={path}" for name, path in self.tls_files().items()]
+def flags(at: Endpoint) -> list[str]:
+    """Arguments that hold the `docker` command to this engine."""
+    words = ["--config", at.config_dir, "--host", at.host]
+    if at.tls_dir:
+        words.append("--tlsverify" if at.tls_verify else "--tls")
+    options = {"ca": "--tlscacert", "cert": "--tlscert", "key": "--tlskey"}
+    return words + [f"{options[name]}={path}" for name, path in tls_files(at).items()]
+
+
+def config_folder() -> str:
+    return os.path.abspath(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
 
 
 def current() -> Endpoint:
-    config_dir = os.path.abspath(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
+    config_dir = config_folder()
     if host := os.environ.get("DOCKER_HOST"):
         verify = bool(os.environ.get("DOCKER_TLS_VERIFY"))
         tls_dir = os.environ.get("DOCKER_CERT_PATH") or config_dir
@@ -62,3 +67,14 @@ def _chosen_context(config_dir: str) -> str:
         config = msgspec.json.decode(Path(config_dir, "config.json").read_bytes())
         return str(config.get("currentContext") or "")
     return ""
+
+
+def socket_on(shell: "Shell") -> str:
+    """The path of the engine's socket, as the `docker` command there would find it."""
+    found = shell.run(scripts.source("inside/find-engine.sh")).decode(errors="replace").strip()
+    if not found.startswith("/"):
+        raise SpwnEnvError(
+            f"Your user on {shell.transport.name} has no Docker socket that it may use.",
+            "Start Docker there and join the `docker` group, then try again.",
+        )
+    return found

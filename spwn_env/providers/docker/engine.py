@@ -18,9 +18,9 @@ from urllib.parse import quote
 import msgspec
 
 from spwn_env.errors import SpwnEnvError, Unreachable
+from spwn_env.model.record import Endpoint
 from spwn_env.model.session import Session
 from spwn_env.providers.docker import endpoint, replies
-from spwn_env.providers.docker.endpoint import Endpoint
 from spwn_env.util import output, process
 
 if TYPE_CHECKING:
@@ -59,8 +59,8 @@ class Engine:
     @classmethod
     def of(cls, session: Session) -> "Engine":
         """The engine that `pin` recorded."""
-        place = session.record.place
-        engine = cls(msgspec.convert(place["endpoint"], Endpoint), place.get("docker"))
+        assert session.state.endpoint
+        engine = cls(session.state.endpoint, session.state.client)
         engine._way_out = f"\nIf that engine is gone for good, delete {session.folder}."
         return engine
 
@@ -70,15 +70,14 @@ class Engine:
         return host.startswith("unix://") and not os.path.exists(host.removeprefix("unix://"))
 
     def pin(self, session: Session) -> None:
-        session.record.place["endpoint"] = msgspec.to_builtins(self.endpoint)
-        session.record.place["docker"] = self.argv()[0]
+        session.state.endpoint, session.state.client = self.endpoint, self.argv()[0]
 
     def argv(self, *args: str) -> list[str]:
         if not (self._program and os.access(self._program, os.X_OK)):
             self._program = process.require(
                 "docker", 'Install Docker, or set provider = "local" to run on this machine.'
             )
-        return [self._program, *self.endpoint.flags(), *args]
+        return [self._program, *endpoint.flags(self.endpoint), *args]
 
     def environment(self, extra: Mapping[str, str] | None = None) -> dict[str, str]:
         """The variables for a `docker` command."""
@@ -173,7 +172,7 @@ class Engine:
     def sdk(self) -> "docker.APIClient":
         import docker
 
-        at, tls = self.endpoint, self.endpoint.tls_files()
+        at, tls = self.endpoint, endpoint.tls_files(self.endpoint)
         pair = (tls["cert"], tls["key"]) if {"cert", "key"} <= set(tls) else None
         config = docker.TLSConfig(pair, tls.get("ca"), at.tls_verify) if at.tls_dir else False
         version = self.api("GET", "/version")["ApiVersion"]

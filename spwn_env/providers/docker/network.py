@@ -20,7 +20,7 @@ NO_DNS = "127.0.0.1"
 
 def is_needed(session: Session) -> bool:
     spec = session.spec
-    return spec.allow is not None or bool(spec.services and spec.services.model["services"])
+    return spec.allow is not None or bool(spec.service_models)
 
 
 def find(engine: Engine, session: Session) -> Any:

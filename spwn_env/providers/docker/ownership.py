@@ -7,7 +7,7 @@ from spwn_env.model.repo import Repo
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Mount
 from spwn_env.providers.docker import container, user_image
-from spwn_env.providers.docker.container import Container
+from spwn_env.providers.docker.container import ContainerSpec
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.util import process
 
@@ -41,7 +41,7 @@ def reclaim(
     name, args = user_image.helper_name(session), ["--user=0", "--network=none"]
     mounts = [Mount(root, f"/reclaim/{index}") for index, root in enumerate(roots)]
     try:
-        Container(image, mounts=mounts, args=[*args, "--security-opt=label=disable"]).run(
+        ContainerSpec(image, mounts=mounts, args=[*args, "--security-opt=label=disable"]).run(
             engine, session, name
         )
         chown = ["-exec", "chown", "-h", owner, "{}", "+"]

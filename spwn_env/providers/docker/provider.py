@@ -1,257 +1,496 @@
-"""A container on this machine, with the worktree bound at its own path."""
+"""A container on a Docker or Podman engine, here or over SSH, with either workspace."""
 
 import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from shlex import join
+from typing import TYPE_CHECKING, Any
 
-import msgspec
+from msgspec.structs import replace
 
-from spwn_env import scripts
-from spwn_env.errors import SpwnEnvError
-from spwn_env.features import secrets, steps
-from spwn_env.features.agents import claude, login, mounted
-from spwn_env.features.agents.programs import Platform
+from spwn_env.errors import Lost, SpwnEnvError, Unreachable, UsageError
+from spwn_env.features import secrets
+from spwn_env.model.finding import Finding
+from spwn_env.model.plan import Plan
+from spwn_env.model.record import Endpoint, Image, RemotePaths
 from spwn_env.model.session import Session
-from spwn_env.model.spec import Mount, Spec
-from spwn_env.providers import Keep, Observation, Plan, Provider, shared_files
-from spwn_env.providers.docker import sources, user_image
-from spwn_env.providers.docker.box import Box, step_user, steps_can_be_root, steps_may_use_sudo
-from spwn_env.providers.docker.container import Container
-from spwn_env.providers.docker.engine import Engine
-from spwn_env.providers.docker.user_image import Image
+from spwn_env.model.spec import DEFAULT_PIDS, Mount, Spec
+from spwn_env.model.system import REMOTE, Machine, System
+from spwn_env.providers import mounts, support
+from spwn_env.providers.base import (
+    BindProvider,
+    Keep,
+    Leftover,
+    Observation,
+    Resolution,
+    Status,
+    SyncProvider,
+    Usage,
+)
+from spwn_env.providers.docker import container, endpoint, privileges, user_image
+from spwn_env.providers.docker.container import Container, ContainerSpec
+from spwn_env.providers.docker.engine import Engine, EngineError
+from spwn_env.transports.docker import DockerTransport, VolumeTransport
 from spwn_env.util import files, output
-from spwn_env.workspaces import bind, guards
+
+if TYPE_CHECKING:
+    from spwn_env.providers.docker.cached_setup import CachedSetup
+    from spwn_env.providers.docker.sidecars import Sidecars
+    from spwn_env.transports.ssh import SshTransport
+
+# On an engine that cannot mount the host's files, all sessions read one copy of each agent.
+_AGENTS = Mount("spwn-env-agents", "/run/spwn-env/agents", read_only=True, kind="volume")
 
 
-class DockerProvider(Provider):
-    @cached_property
-    def box(self) -> Box:
-        return Box(Engine.of(self.session), self.session)
+class DockerProvider(BindProvider, SyncProvider):
+    def __init__(self, session: Session, spec: Spec) -> None:
+        super().__init__(session, spec)
+        self.inspects_quickly = spec.ssh is None
+        self._is_synced = support.of(spec).workspace == "sync"
 
-    def pin(self) -> None:
-        if "endpoint" not in self.session.record.place:
-            Engine.current().pin(self.session)
+    @property
+    def machine(self) -> Machine:
+        host = Engine.of(self.session).endpoint.host
+        if self.spec.ssh or not host.startswith(("unix://", "tcp://127.", "tcp://localhost")):
+            return REMOTE._replace(can_mount=not self._is_synced)  # bind is the user's word for it
+        is_socket = host.startswith("unix://")  # a local port may be a tunnel
+        return Machine(True, is_socket or not self._is_synced, sys.platform == "linux")
 
-    def plan(self, spec: Spec) -> Plan:
-        plan = self.box.plan(spec)
-        if not spec.cache:
-            return plan
-        from spwn_env.providers.docker.cached_setup import inputs_digest
-
-        inputs = inputs_digest(self.session.repo, spec.cache)
-        return plan._replace(fingerprints={**plan.fingerprints, "setup inputs": inputs})
+    def resolve(self) -> Resolution:
+        spec = self.spec
+        if self.session.state.endpoint is None:
+            self._pin()
+        binds = [mount.source for mount in spec.mounts if mount.kind == "bind"]
+        if binds and not self.machine.can_mount:
+            raise UsageError(
+                f"`mounts` has {binds[0]}, but Docker is on another machine.",
+                "Use `copy` for files of the repo, `pass_env` for secrets, or a volume.",
+            )
+        if spec.allow is not None and self._engine.is_podman():
+            raise UsageError(
+                "`network.allow` rests on a network option of Docker's, which Podman ignores.",
+                "Use Docker, or take it out.",
+            )
+        base = self._base_image()
+        of_sidecars = sidecars.fingerprints() if (sidecars := self._sidecars()) else {}
+        metadata = (base["Config"].get("Labels") or {}).get("devcontainer.metadata", "")
+        return Resolution({"image": base["Id"], **of_sidecars}, metadata)
 
     def check(self) -> None:
-        self.box.check()
+        self._user_image()
+        for mount in self.spec.mounts:
+            mounts.require_source(mount)
 
-    def volumes(self) -> list[str]:
-        return self.box.volumes()
+    def prepare(self) -> None:
+        self.session.state.image = self._user_image()
 
-    def logs(self) -> str:
-        return self.box.logs()
+    def system(self) -> System:
+        return self._image.system
+
+    def create(self, plan: Plan) -> None:
+        if not plan.outputs:
+            self._run(plan)
+            return
+        targets = self._targets(plan)
+
+        def run(more: list[Mount], args: list[str]) -> None:
+            self._run(plan, more, args)
+
+        can_overlay = self.machine.same_kernel and not plan.system.rootless
+        if not (can_overlay and self._cache.run_on_overlays(targets, run)):
+            has_program = bool(self.spec.entrypoints) or not self.spec.override_command
+            self._cache.run_on_copies(targets, run, fill_first=has_program)
 
     def inspect(self) -> Observation:
-        seen = self.box.inspect()
-        has_worktree = os.path.isdir(self.session.repo.worktree)
-        if seen.status != "missing" and has_worktree and self._folders_were_replaced():
-            return Observation("stopped", "had a folder that was deleted and made again")
-        return seen
+        try:
+            found = self._container.find()
+            seen, sidecars = container.observe(found), self._sidecars()
+            return sidecars.inspect(found) if sidecars and seen.status == "running" else seen
+        except Unreachable:
+            if self.spec.ssh:
+                self._ssh.reset()
+            raise
 
-    def create(self) -> None:
-        session, spec = self.session, self.session.spec
-        guards.report_changes(session, guards.replaced(session))
-        image = self.box.image()
-        if steps.is_cached(spec):
-            from spwn_env.providers.docker import cached_setup
-
-            image = cached_setup.create(self, image)
-        else:
-            self.run(self.provision(image))
-        mounted.warn_of_gaps(secrets.resolve(session))
-        if "bash" not in image.facts.programs and claude.is_used():
-            output.warn("The image has no bash, which Claude's Bash tool needs. Install it there.")
-
-    def start(self) -> None:
-        session, found = self.session, self.box.restore_values()
-        is_running = bool(found and found["State"]["Running"])
-        restart = self._folders_were_replaced() or bool(
-            (guards.touched(session) or self._dead_folders())
-            and self.box.inspect().status == "running"
-            and self._is_idle()
-        )
-        mounts = []
-        if restart or not is_running:
-            guards.report_changes(session, guards.replaced(session))
-            if self._lost_snapshot():
-                from spwn_env.providers.docker import cached_setup
-
-                cached_setup.do_without_snapshot(session)
-            mounts = self.provision(self._image).mounts  # which makes our own sources again
-            self._make_mounts([m for m in mounts if m.kind != "bind" or os.path.exists(m.source)])
-        self.box.start(mounts, restart=restart)
-
-    def refresh(self) -> str | None:
-        session = self.session
-        self.box.restore_values()
-        secrets.publish(session, self._values())
-        login.share_all()
-        if not all(map(os.path.exists, mounted.markers(session))):
-            mounted.provision(session, self._image.facts.home, secrets.resolve(session))
-        if dead := self._dead_folders():
-            if self._is_idle():
-                return f"lost {dead[0]}, which was deleted on the host"
-            output.warn(
-                f"{dead[0]} was deleted on the host, so the session has an empty, dead folder.\n"
-                "It comes back at the first command after all else inside has ended."
-            )
-        guards.forget_gone(session)
-        exposed = guards.touched(session)
-        if exposed:
-            table = self.box.sh(self._image.facts.user, "cat /proc/self/mountinfo")
-            exposed = guards.unmounted(exposed, os.fsdecode(table))
-        guards.report_changes(session, exposed)
-        if not exposed:
-            guards.settle(session)
-        elif self._is_idle():
-            return f"lost its mount on {exposed[0]}, which the host replaced"
-        elif session.record.place["guards"].get("exposed") != exposed:
-            session.record.place["guards"]["exposed"] = exposed
-            session.save()
-            output.warn(
-                f"The host replaced {', '.join(exposed)}, which ended our mount on it.\n"
-                "Until that is back, the session sees the host's own and can change it. "
-                "It comes back once nothing runs inside, or with `spwn-env up --rebuild`."
-            )
-        return None
-
-    def ping(self) -> None:
-        self.box.engine.ping()
-
-    def after_steps(self) -> None:
-        """Setup may have added to the login's PATH, and left files of root's."""
-        image = self._image
-        with suppress(SpwnEnvError):  # the step's own failure says more
-            image.facts = user_image.probe(self.box.engine, self.box.name, image.facts)
-            self._write_scripts(image)
-        self.reclaim_after_steps()
-
-    def reclaim_after_steps(self, *folders: str) -> None:
-        from spwn_env.providers.docker.ownership import reclaim
-
-        session, image = self.session, self._image
-        if steps_can_be_root(session.spec, image.facts):
-            reclaim(self.box.engine, session, image.tag, session.repo, *folders, only_roots=True)
+    def start(self, plan: Callable[[], Plan], *, restart: bool) -> None:
+        own, plan = self._container, cache(plan)
+        if not (found := own.find()):
+            raise Lost("it was removed", "Try again.")
+        self.share_secrets()
+        if (state := found["State"]["Status"]) == "paused":
+            own.engine.api("POST", f"/containers/{own.name}/unpause")
+        if sidecars := self._sidecars():
+            sidecars.repair()
+        if restart or state not in ("running", "paused"):
+            self._restart(found, plan())
+        if sidecars:
+            sidecars.start(plan)
 
     def destroy(self, keep: Keep) -> None:
-        from spwn_env.providers.docker.ownership import reclaim
+        from spwn_env.providers.docker import ownership, volumes
 
-        session = self.session
-        self.box.remove(keep_data=keep != "nothing")
-        if keep == "all":
+        session, engine = self.session, self._engine
+        for name in (session.name, user_image.helper_name(session)):
+            container.remove(engine, session, name)
+        if sidecars := self._sidecars():
+            sidecars.remove(keep_data=keep != "nothing")
+        if keep == "nothing":  # an earlier config may have had services that this one lacks
+            container.remove_all(engine, session.name)
+        elif keep == "volumes":
+            volumes.remove_copy(engine, session)
+        if keep == "all" or self._is_synced:
             return
-        tag = (
-            session.record.place.get("image", {}).get("tag") or session.record.fingerprints["image"]
-        )
         with suppress(OSError):
-            files.remove_tree(session.folder / "outputs")
-        ours = [str(session.run_dir), str(session.folder / "outputs")]
-        reclaim(self.box.engine, session, tag, session.repo, *ours)
-        shared_files.remove(session)
+            files.remove_tree(session.outputs_dir)
+        image = session.state.image
+        tag = image.tag if image else session.record.fingerprints["image"]
+        ours = (str(session.run_dir), str(session.outputs_dir))
+        ownership.reclaim(engine, session, tag, session.repo, *ours)
 
-    def launcher(self) -> str:
-        session, facts = self.session, self._image.facts
-        may_sudo = steps_may_use_sudo(session.spec, facts)
-        watched = [*map(str, mounted.markers(session)), *self._snapshot_folders()]
-        test = "false" if self._dead_folders() else sources.shell_test(watched)
-        session.record.place.setdefault("guards", {})["sources"] = test
-        return shared_files.launcher_text(
-            session,
-            "host/docker.sh",
-            engine=f"Docker at {self.box.engine.endpoint.host}",
-            docker=join(self.box.engine.argv()),
-            container=self.box.name,
-            user=facts.user,
-            step_user=step_user(session.spec, facts),
-            setpriv=facts.programs["setpriv"] if may_sudo else "",
-        )
+    def after_steps(self) -> None:
+        self._take_from_root()
+        self._image.system = user_image.probe(self._engine, self.session.name, self.system())
 
-    def provision(self, image: Image, *, with_agents: bool = True) -> Container:
-        """Make all that is to be mounted, and describe the container."""
-        session, facts = self.session, image.facts
-        new = self.box.describe(image)
-        new.mounts, env = shared_files.provision(session, facts.home, with_agents=with_agents)
-        if with_agents:
-            programs = mounted.program_mounts(Platform(facts.machine, facts.libc), facts.programs)
-            new.mounts += programs
-            env |= {"DISABLE_AUTOUPDATER": "1"} if programs else {}
-        session.record.place["env"] = env
-        session.record.place["folders"] = self._folder_ids()
-        session.record.shell = session.spec.shell or facts.shell
-        self._write_scripts(image)
-        if with_agents:
-            values = self._values()
-            secrets.publish(session, values)
-            new.secret_env[secrets.VARIABLE] = scripts.exports(values)
-            new.secret_env[secrets.KEPT_VARIABLE] = secrets.packed(session)
-        return new
+    def ping(self) -> None:
+        self._engine.ping()
 
-    def run(self, new: Container, *extra: Mount, recoverable: bool = True) -> None:
-        new.mounts = bind.merged(new.mounts, extra)
-        self._make_mounts(new.mounts)
-        self.box.run(new, recoverable=recoverable)
-        folder = self.session.spec.workspace_folder
-        if folder and not any(Path(mount.target).is_relative_to(folder) for mount in new.mounts):
-            self.box.link(folder, shared_files.WORKTREE, self._image.facts.user)
+    def variables(self) -> dict[str, str]:
+        system = self.system()
+        env = {"USER": system.user, "SHELL": self.session.record.shell}
+        # Or Claude refuses --dangerously-skip-permissions as root.
+        return env | ({"IS_SANDBOX": "1"} if system.rootless or os.getuid() == 0 else {})
 
-    def _make_mounts(self, mounts: list[Mount]) -> None:
-        bind.make_mount_points(mounts)
-        guards.settle(self.session)
+    def plain_env(self) -> dict[str, str]:
+        config = (self._engine.inspect("images", self._image.tag) or {}).get("Config", {})
+        entries = (entry.partition("=") for entry in config.get("Env") or [])
+        return {name: value for name, _, value in entries} | {"HOME": self.system().home}
 
-    def _write_scripts(self, image: Image) -> None:
-        session = self.session
-        session.record.place["image"] = msgspec.to_builtins(image)
-        env = {**session.record.place["env"], **self.box.environment(image)}
-        shared_files.write_scripts(session, env, inside=True)
+    def is_idle(self) -> bool:
+        """Nothing runs but init, and the main process's shell and sleep."""
+        return sum(container.RELAY not in line for line in self._container.processes()) <= 3
 
-    def _is_idle(self) -> bool:
-        return not self.session.open_panes() and self.box.is_idle()
+    def share_secrets(self) -> None:
+        """The copy is in the container's config, so it cannot be renewed."""
+        found = self._container.find()
+        for entry in found["Config"]["Env"] if found else ():
+            name, _, value = entry.partition("=")
+            if name == secrets.KEPT_VARIABLE:
+                secrets.restore(self.session, value)
 
-    def _dead_folders(self) -> list[str]:
-        """What a restart would bring back. Guards have a test of their own."""
-        repo, replaced = self.session.repo, sources.replaced(self.session)
-        guarded = (f"{repo.worktree}/", f"{repo.common_dir}/")
-        dead = [path for path in replaced if os.path.isdir(path) and not path.startswith(guarded)]
-        return dead + self._lost_snapshot()
+    def reachable_ports(self, names: list[str]) -> list[str] | None:
+        sidecars = self._sidecars()
+        return sidecars.reachable_ports(names) if sidecars else names
 
-    def _snapshot_folders(self) -> list[str]:
-        if not self.session.spec.cache:
-            return []
+    def forwarder(self) -> list[str]:
+        return self._ssh.forwarder(self._forwards()) if self.spec.ssh else []
+
+    def stop_forwarding(self) -> None:
+        if self.spec.ssh:
+            self._ssh.stop_forwarding(self._forwards())
+
+    def volumes(self) -> list[str]:
+        name = self.session.name
+        found = self._engine.labelled("volumes", f"{container.NAME_LABEL}={name}")
+        return [each["Name"] for each in found if each["Name"].startswith(f"{name}_")]
+
+    def logs(self) -> str:
+        return sidecars.logs() if (sidecars := self._sidecars()) else ""
+
+    def usage(self) -> Usage | None:
+        from spwn_env.providers.docker import usage
+
+        return usage.measure(self._engine, self.session)
+
+    # With a bound worktree.
+
+    def direct_entry(self) -> tuple[str, dict[str, str]]:
+        engine, system = Engine.of(self.session), self.system()
+        may_sudo = privileges.steps_may_use_sudo(self.spec, system)
+        return "host/docker.sh", {
+            "engine": f"Docker at {engine.endpoint.host}",
+            "docker": join(engine.argv()),
+            "container": self.session.name,
+            "user": system.user,
+            "step_user": privileges.step_user(self.spec, system),
+            "setpriv": system.programs["setpriv"] if may_sudo else "",
+        }
+
+    def mount_table(self) -> str:
+        return os.fsdecode(self._container.sh(self.system().user, "cat /proc/self/mountinfo"))
+
+    def use_snapshot(self, key: str) -> bool:
+        return self._cache.use(key)
+
+    def make_snapshot(
+        self, key: str, plan: Plan, set_up: Callable[[], None], secrets: Sequence[str]
+    ) -> str | None:
+        from spwn_env.providers.docker import snapshots
+
+        snapshot, targets = snapshots.Snapshot.new(key), self._targets(plan)
+        try:
+            for index, name in enumerate(plan.outputs):
+                snapshot.output(index).mkdir()
+                places = (targets[index], f"{plan.worktree}/{name}")
+                plan.mount(*(Mount(str(snapshot.output(index)), path) for path in places))
+            self._run(plan)
+            set_up()
+            if leak := self._cache.file_with_a_secret(targets, secrets):
+                return leak
+            self._cache.commit(snapshot, plan.outputs)
+        finally:
+            container.remove(self._engine, self.session, self.session.name)
+            self._take_from_root(str(snapshot.folder))
+            if not snapshot.about:
+                files.remove_tree(snapshot.folder)
+        self._cache.use(key)
+        for old in list(snapshots.surplus()):
+            old.drop()
+        return None
+
+    def snapshot_markers(self) -> list[str]:
         from spwn_env.providers.docker import cached_setup
 
-        return cached_setup.folders_in_use(self.session)
+        return list(map(str, cached_setup.markers(self.session)))
 
-    def _lost_snapshot(self) -> list[str]:
-        return [folder for folder in self._snapshot_folders() if not os.path.isdir(folder)]
+    # With a synced one.
 
-    def _values(self) -> dict[str, str]:
-        return secrets.resolve(self.session, self.session.record.place.get("container_env"))
+    @property
+    def transport(self) -> DockerTransport:
+        if self.session.state.image is None:
+            return self._exec_as("0")
+        system = self.system()
+        may_sudo = privileges.steps_may_use_sudo(self.spec, system)
+        wrapper = [system.programs["setpriv"], "--no-new-privs"] if may_sudo else []
+        return self._exec_as(system.user, *wrapper)
+
+    @property
+    def step_transport(self) -> DockerTransport:
+        return self._exec_as(privileges.step_user(self.spec, self.system()))
+
+    @property
+    def cache_transport(self) -> VolumeTransport:
+        writable = container.mount_flag(replace(_AGENTS, read_only=False))
+        return VolumeTransport(self._engine.argv(), self._image.tag, writable)
+
+    def remote_paths(self) -> RemotePaths:
+        return RemotePaths("/var/lib/spwn-env", self.session.repo.worktree, _AGENTS.target)
+
+    def reach_copy(self, status: Status) -> bool:
+        """A bare container will do, and needs none of the mounts, ports or services."""
+        from spwn_env.providers.docker import volumes
+
+        session, engine = self.session, self._engine
+        if not engine.api("GET", f"/volumes/{session.name}-work"):
+            return False
+        container.remove(engine, session, session.name)
+        copy = volumes.of_copy(engine, session, session.paths)
+        bare = ContainerSpec(self._user_image().tag, mounts=copy, args=["--network=none"])
+        bare.run(engine, session, session.name)
+        return True
+
+    def describe_copy(self, paths: RemotePaths) -> str:
+        machine = f" on {self.spec.ssh.host}" if self.spec.ssh else ""
+        return f"the Docker volume {self.session.name}-work{machine}"
+
+    def disconnect(self) -> None:
+        if self.spec.ssh:
+            self._ssh.disconnect()
+
+    @classmethod
+    def diagnose(cls, spec: Spec) -> Iterator[Finding]:
+        from spwn_env.providers.docker import doctor
+
+        return doctor.diagnose(spec)
+
+    @classmethod
+    def leftovers(cls, spec: Spec | None, down: Callable[[Session], bool]) -> Iterator[Leftover]:
+        from spwn_env.providers.docker import gc
+
+        return gc.leftovers(down)
+
+    @classmethod
+    def recover(cls, session: Session) -> bool:
+        """An engine that cannot say is an error only if the session may be on it."""
+        launcher = session.launcher.read_bytes() if session.launcher.exists() else None
+        is_ours = launcher is not None and b"\nspwn_container=" in launcher
+        engine = None
+        try:
+            return Container(engine := Engine.current(), session).read_record()
+        except SpwnEnvError as error:
+            may_be_ours = is_ours or (launcher is None and engine and not engine.is_absent())
+            if may_be_ours and isinstance(error, Unreachable):
+                raise
+            return False
+
+    def _pin(self) -> None:
+        engine = None
+        if self.spec.ssh:
+            from spwn_env.transports.shell import Shell
+
+            with Shell(self._ssh) as shell:
+                self.session.state.socket = endpoint.socket_on(shell)
+            engine = Engine(
+                Endpoint(f"unix://{self._ssh.sockets}/docker", endpoint.config_folder())
+            )
+        (engine or Engine.current()).pin(self.session)
+
+    def _base_image(self) -> Any:
+        spec = self.spec
+        is_plain = spec.image and not spec.features
+        if is_plain and (found := self._engine.inspect("images", spec.image or "")):
+            return found
+        from spwn_env.providers.docker import build
+
+        return build.base_image(self._engine, self.session, spec)
+
+    def _user_image(self) -> Image:
+        """The resolved image, with the host's uid as a user."""
+        engine, user, fingerprints = self._engine, self.spec.user, self.session.record.fingerprints
+        if not (image := user_image.find(engine, user_image.tag_for(fingerprints["image"], user))):
+            base = engine.inspect("images", fingerprints["image"]) or self._base_image()
+            fingerprints["image"] = base["Id"]
+            image = user_image.derive(engine, self.session, base, user)
+        if self._is_synced and "git" not in image.system.programs:
+            raise UsageError(
+                "The image has no git, which a synced worktree needs.",
+                'Install it in the image, or use workspace = "bind" on this machine.',
+            )
+        return image
+
+    def _describe(self, plan: Plan) -> ContainerSpec:
+        spec, system, limits = self.spec, plan.system, self.spec.limits
+        new = ContainerSpec(self._image.tag, {"HOME": system.home, **plan.env}, list(plan.mounts))
+        new.secret_env = plan.secret_env
+        new.args = [*spec.run_args, f"--pids-limit={limits.pids or DEFAULT_PIDS}"]
+        if limits.memory:
+            new.args += [f"--memory={limits.memory}", f"--memory-swap={limits.memory}"]
+        if limits.cpus:
+            new.args.append(f"--cpus={limits.cpus}")
+        if not (privileges.steps_may_use_sudo(spec, system) or privileges.keeps_privileges(spec)):
+            new.args.append("--security-opt=no-new-privileges")
+        if system.selinux:  # the other way would relabel the user's files
+            new.args.append("--security-opt=label=disable")
+        # Docker 20.10 gives a later root no capabilities unless the main process is root too.
+        new.args.append(f"--user={privileges.step_user(spec, system)}")
+        new.entrypoints = list(spec.entrypoints)
+        if not spec.override_command:
+            base = self._engine.inspect("images", self.session.record.fingerprints["image"])
+            config = base["Config"] if base else {}
+            entrypoint = config.get("Entrypoint") if spec.entrypoint is None else spec.entrypoint
+            default = config.get("Cmd") if spec.entrypoint is None else None
+            command = default if spec.command is None else spec.command
+            new.command = [*(entrypoint or []), *(command or [])]
+            new.args.append(f"--user={config.get('User') or '0'}")
+        new.args += [] if new.command else ["--no-healthcheck"]
+        if new.entrypoints or new.command:
+            new.env |= spec.env | plan.env
+        return new
+
+    def _run(self, plan: Plan, more: Sequence[Mount] = (), args: Sequence[str] = ()) -> None:
+        session, own, plan = self.session, self._container, replace(plan)
+        if plan.copy:
+            from spwn_env.providers.docker import volumes
+
+            plan.mount(*volumes.of_copy(own.engine, session, plan.copy))
+            plan.mount(*([] if self.machine.can_mount else [_AGENTS]))
+        plan.mount(*more)
+        mounts.make_mount_points(plan.mounts)
+        new = self._describe(plan)
+        new.args += args
+        if sidecars := self._sidecars():
+            sidecars.attach(new, plan)
+        record = replace(session.record, stage="created", was_ready=True)
+        if not plan.for_setup and len(label := container.as_label(record)) < 60_000:
+            new.record = label  # within Docker's longest line
+        new.run(own.engine, session, own.name)
+        mounts.note_sources(session, new.mounts)
+        if sidecars:
+            sidecars.start(lambda: plan)
+        if plan.copy:
+            volumes.own_copy(own.engine, session, self._image)
+        folder = self.spec.workspace_folder
+        if folder and not any(Path(mount.target).is_relative_to(folder) for mount in new.mounts):
+            own.link(folder, plan.worktree, plan.system.user)
+        if plan.ports and not (self.machine.is_local or self.spec.ssh):
+            flags = " ".join(f"-L {port}:127.0.0.1:{port}" for port in plan.ports.values())
+            output.say(f"the ports are on Docker's machine; reach them with `ssh -N {flags} HOST`")
+
+    def _restart(self, found: Any, plan: Plan) -> None:
+        if self.spec.cache and not all(map(os.path.exists, self.snapshot_markers())):
+            from spwn_env.providers.docker import cached_setup
+
+            cached_setup.do_without_snapshot(self.session)
+        present = [m for m in plan.mounts if m.kind != "bind" or os.path.exists(m.source)]
+        mounts.make_mount_points(present)
+        # Docker Desktop reports a source as its VM has it.
+        binds = (each for each in found["Mounts"] if each["Type"] == "bind")
+        needed = {each["Destination"]: each["Source"].removeprefix("/host_mnt") for each in binds}
+        try:
+            with mounts.stand_ins(self.session, needed, plan.mounts):
+                if self._engine.api("POST", f"/containers/{found['Id']}/restart?t=1") is None:
+                    raise Lost("something that it needs is gone", "Try again.")
+        except EngineError as error:  # such as a port that is taken
+            raise Lost(error.cause, error.remedy) from None
+
+    def _take_from_root(self, *folders: str) -> None:
+        """What setup made as root, neither the user nor the sync could change."""
+        if not privileges.steps_can_be_root(self.spec, self.system()):
+            return
+        from spwn_env.providers.docker import ownership, volumes
+
+        session, engine, image = self.session, self._engine, self._image
+        if self._is_synced:
+            volumes.own_copy(engine, session, image)
+        else:
+            ownership.reclaim(engine, session, image.tag, session.repo, *folders, only_roots=True)
+
+    def _sidecars(self) -> "Sidecars | None":
+        spec = self.spec
+        state = self.session.state  # an earlier config may have had some
+        has_more = state.ports_work or state.ports or any(mount.private for mount in spec.mounts)
+        if not (spec.ports or spec.services or spec.allow is not None or has_more):
+            return None
+        from spwn_env.providers.docker.sidecars import Sidecars
+
+        return Sidecars(self._container, spec)
+
+    def _forwards(self) -> dict[str, str]:
+        """Docker publishes the ports on its own machine's loopback."""
+        here, mappings = self.session.record.host_ports, self.session.state.ports
+        forwarded = (mapping for mapping in mappings if mapping.name in here)
+        return {f"127.0.0.1:{here[m.name]}": f"127.0.0.1:{m.outside}" for m in forwarded}
+
+    def _targets(self, plan: Plan) -> list[str]:
+        return [os.path.join(self.session.repo.worktree, name) for name in plan.outputs]
+
+    def _exec_as(self, user: str, *wrapper: str) -> DockerTransport:
+        return DockerTransport(Engine.of(self.session).argv(), self.session.name, user, wrapper)
+
+    @cached_property
+    def _cache(self) -> "CachedSetup":
+        from spwn_env.providers.docker.cached_setup import CachedSetup
+
+        return CachedSetup(self._container)
+
+    @cached_property
+    def _ssh(self) -> "SshTransport":
+        from spwn_env.transports.ssh import SshTransport
+
+        return SshTransport.of(self.session, self.spec)
+
+    @property
+    def _engine(self) -> Engine:
+        if self.spec.ssh:
+            self._ssh.forward_socket("docker", self.session.state.socket)
+        return Engine.of(self.session)
+
+    @property
+    def _container(self) -> Container:
+        return Container(self._engine, self.session)
 
     @property
     def _image(self) -> Image:
-        return msgspec.convert(self.session.record.place["image"], Image)
-
-    def _folder_ids(self) -> list[int]:
-        session, ids = self.session, []
-        for folder in (Path(session.repo.worktree), session.run_dir, session.scripts_dir):
-            with suppress(OSError):
-                ids.append(os.stat(folder).st_ino)
-        return ids
-
-    def _folders_were_replaced(self) -> bool:
-        return bool(self.session.record.place.get("folders") != self._folder_ids())
-
-
-def provider(session: Session) -> Provider:
-    return DockerProvider(session)
+        assert self.session.state.image
+        return self.session.state.image

@@ -5,11 +5,11 @@ import time
 from collections import Counter
 
 from spwn_env.errors import SpwnEnvError
+from spwn_env.features.allow_list import PROXY_HOST
 from spwn_env.model.session import Session
-from spwn_env.providers.docker import build, container, network, ports
+from spwn_env.providers.docker import build, container, network
 from spwn_env.providers.docker.engine import Engine
 
-_ALIAS, _PORT = "spwn-env-proxy", 3128
 _CONFINED = (
     *("--init", "--read-only", "--tmpfs=/tmp", "--cap-drop=ALL", "--pids-limit=1024"),
     *("--security-opt=no-new-privileges", "--sysctl=net.ipv4.ip_forward=0"),
@@ -21,18 +21,6 @@ def name_of(session: Session) -> str:
     return f"{session.name}-proxy"
 
 
-def variables(session: Session) -> dict[str, str]:
-    """What leads programs to the proxy, and to the session's own services past it."""
-    own = ["localhost", "127.0.0.1", "::1"]
-    if services := session.spec.services:
-        own += services.aliases
-        for service in services.model["services"].values():
-            own += service.get("networks", {}).get("default", {}).get("aliases", [])
-    url = f"http://{_ALIAS}:{_PORT}"
-    env = {"http_proxy": url, "https_proxy": url, "no_proxy": ",".join(own)}
-    return env | {name.upper(): value for name, value in env.items()} | {"NODE_USE_ENV_PROXY": "1"}
-
-
 def is_down(engine: Engine, session: Session) -> bool:
     found = container.find(engine, session, name_of(session))
     networks = found["NetworkSettings"]["Networks"] if found else {}
@@ -41,20 +29,20 @@ def is_down(engine: Engine, session: Session) -> bool:
 
 def start(engine: Engine, session: Session) -> None:
     """Make it anew: it holds nothing but its log."""
-    name, routes = name_of(session), ports.routes(session)
+    name, ports = name_of(session), session.state.ports
     image, joined = build.own_image(engine, session, "proxy"), network.ensure(engine, session)
     env = {
         "ALLOW": " ".join(session.spec.allow or ()),
         "CLIENTS": joined["IPAM"]["Config"][0]["Subnet"],
-        "FORWARD": " ".join(f"{each.outside}:{session.name}:{each.inside}" for each in routes),
+        "FORWARD": " ".join(f"{each.outside}:{session.name}:{each.inside}" for each in ports),
     }
     args = [f"--name={name}", *_CONFINED]
     args += [f"--label={key}={value}" for key, value in session.labels.items()]
     args += [f"--env={key}={value}" for key, value in env.items()]
-    args += [f"--publish=127.0.0.1:{each.outside}:{each.outside}" for each in routes]
+    args += [f"--publish=127.0.0.1:{each.outside}:{each.outside}" for each in ports]
     container.remove(engine, session, name)
     engine.run("create", *args, image)
-    member = {"Container": name, "EndpointConfig": {"Aliases": [_ALIAS]}}
+    member = {"Container": name, "EndpointConfig": {"Aliases": [PROXY_HOST]}}
     engine.api("POST", f"/networks/{joined['Id']}/connect", member)
     engine.api("POST", f"/containers/{name}/start")
     _wait_until_it_listens(engine, session)

@@ -3,49 +3,35 @@
 import os
 import time
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from spwn_env.errors import SetupFailed, UsageError
+from spwn_env.errors import SetupFailed
 from spwn_env.features import secrets
+from spwn_env.model.plan import Plan
 from spwn_env.model.session import Session
 from spwn_env.model.spec import JOB_LABEL, Spec
-from spwn_env.providers.docker import build, container, network, proxy, volumes
+from spwn_env.providers.docker import build, container, network, volumes
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.util import files, output, process
 
 _SERVICE_LABEL = "com.docker.compose.service"
 _NETWORK_LABEL = "spwn-env.network"
 _PATIENCE = 600  # seconds; a health check fails by its own count of retries long before
-# Docker refuses these for a container that uses another's network.
-_OF_A_NETWORK = ("hostname", "domainname", "dns", "dns_search", "dns_opt", "extra_hosts", "expose")
 
 
-def wanted(spec: Spec) -> dict[str, Any]:
-    return spec.services.model["services"] if spec.services else {}
-
-
-def plan(engine: Engine, session: Session, spec: Spec) -> dict[str, str]:
+def fingerprints(engine: Engine, session: Session, spec: Spec) -> dict[str, str]:
     """Get each service's image. Returns their ids, under names that read well in a message."""
-    return {_what(name): _fetch(engine, session, spec, name)["Id"] for name in wanted(spec)}
-
-
-def check(spec: Spec) -> None:
-    """A service with a way out would be the session's way out too."""
-    for name, service in wanted(spec).items() if spec.allow is not None else ():
-        if service.get("network_mode", "none").partition(":")[0] not in ("none", "service"):
-            raise UsageError(
-                f"Service {name} has a network_mode that gets round `[network] allow`.",
-                "Take one of them out.",
-            )
+    return {_what(name): _fetch(engine, session, spec, name)["Id"] for name in spec.service_models}
 
 
 def problem(engine: Engine, session: Session, own: Any) -> str | None:
     """`own` is the session's container, as inspected."""
     found = _containers(engine, session)
-    for name in wanted(session.spec):
+    for name in session.spec.service_models:
         if name not in found:
             return f"lost its service {name}"
         if fault := _fault(found[name]) or (_is_stranded(session, found[name], own) and "cut off"):
@@ -53,7 +39,7 @@ def problem(engine: Engine, session: Session, own: Any) -> str | None:
     return None
 
 
-def start(engine: Engine, session: Session) -> None:
+def start(engine: Engine, session: Session, plan: Plan) -> None:
     """Start what is not running as it should, and wait until all of it is healthy."""
     own = container.find(engine, session, session.name)
     for found in _containers(engine, session).values():
@@ -61,8 +47,8 @@ def start(engine: Engine, session: Session) -> None:
             engine.api("POST", f"/containers/{found['Id']}/unpause")
         elif _fault(found) == "unhealthy" or _is_stranded(session, found, own):
             engine.api("POST", f"/containers/{found['Id']}/stop")
-    output.say(f"starting {', '.join(wanted(session.spec))}")
-    outcome = _compose_up(engine, session, _project(engine, session, own["Id"]))
+    output.say(f"starting {', '.join(session.spec.service_models)}")
+    outcome = _compose_up(engine, session, _project(engine, session, plan, own["Id"]))
     if not outcome.code:
         _wait(engine, session)
         return
@@ -96,14 +82,14 @@ def _fetch(engine: Engine, session: Session, spec: Spec, name: str) -> Any:
         return build.present(
             engine, build.built(engine, session, spec, recipe, f"the {_what(name)}")
         )
-    return build.present(engine, wanted(spec)[name]["image"])
+    return build.present(engine, spec.service_models[name]["image"])
 
 
-def _project(engine: Engine, session: Session, own_id: str) -> dict[str, Any]:
+def _project(engine: Engine, session: Session, plan: Plan, own_id: str) -> dict[str, Any]:
     """The recorded model, with this session's names in it."""
     spec = session.spec
     assert spec.services
-    project: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(spec.services.model))
+    project: dict[str, Any] = {**spec.services.model, "services": deepcopy(plan.services)}
     project["volumes"] = {}
     project["networks"] = {"default": {"name": session.name, "external": True}}
     # A changed label makes Compose replace a container, as it must when its network is new.
@@ -116,24 +102,13 @@ def _project(engine: Engine, session: Session, own_id: str) -> dict[str, Any]:
         service.setdefault("image", image["Id"])
         service["pull_policy"] = "never"
         service["labels"] |= labels
-        for other, wait in service.get("depends_on", {}).items():
-            if wait["condition"] == "service_completed_successfully":
-                project["services"][other]["labels"][JOB_LABEL] = "true"
-        if spec.allow is not None:
-            _confine(session, service)
+        if plan.allow is not None and "network_mode" not in service:
+            service["dns"] = [network.NO_DNS]
         if name in spec.services.attached:
             service["network_mode"] = f"container:{own_id}"
-            for key in _OF_A_NETWORK:
-                service.pop(key, None)
         for volume in _prepare_mounts(engine, session, name, service, image):
             project["volumes"][volume] = {"external": True}
     return project
-
-
-def _confine(session: Session, service: dict[str, Any]) -> None:
-    service["environment"] |= proxy.variables(session)
-    if "network_mode" not in service:
-        service["dns"] = [network.NO_DNS]
 
 
 def _prepare_mounts(
@@ -163,7 +138,7 @@ def _compose_up(engine: Engine, session: Session, project: dict[str, Any]) -> pr
     names = [name for name in session.spec.host_names if name in text]
     for name in names:  # Compose fills these in, so the file holds no secret
         text = text.replace(f"$${{localEnv:{name}}}", f"${{{name}}}")
-    path = session.folder / "compose.json"
+    path = session.compose_file
     files.write_atomically(path, text)
     words = ["compose", f"--project-name={session.name}", f"--file={path}", "--ansi=never"]
     words += [f"--env-file={os.devnull}", "up", "--detach", "--no-build"]

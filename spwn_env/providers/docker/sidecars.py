@@ -1,142 +1,112 @@
 """What is around a session's container: its network, proxy, ports, volumes and services."""
 
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 from spwn_env.errors import SetupFailed, UsageError
-from spwn_env.features import steps
-from spwn_env.model.session import Session
+from spwn_env.model.plan import Plan
+from spwn_env.model.record import PortMapping
 from spwn_env.model.spec import Spec
-from spwn_env.providers.docker import container, network, ports, proxy, services, volumes
-from spwn_env.providers.docker.container import Container
-from spwn_env.providers.docker.engine import Engine
+from spwn_env.providers.base import Observation
+from spwn_env.providers.docker import container, network, proxy, relay, services, volumes
+from spwn_env.providers.docker.container import Container, ContainerSpec
 from spwn_env.util import output
 
 
-def plan(engine: Engine, session: Session, spec: Spec) -> dict[str, str]:
-    """Get the services' images. Returns what they are made from."""
-    model = spec.services.model if spec.services else {}
-    mounts = (
-        each for service in services.wanted(spec).values() for each in service.get("volumes", [])
-    )
-    needed = [each["source"] for each in mounts if each["type"] == "bind"]
-    needed += [
-        e["file"]
-        for kind in ("secrets", "configs")
-        for e in model.get(kind, {}).values()
-        if "file" in e
-    ]
-    if needed and _is_elsewhere(engine, spec):
-        raise UsageError(
-            f"A service mounts {needed[0]}, but Docker is on another machine.",
-            "Put those files in the service's image, with `build:` and COPY.",
+class Sidecars:
+    def __init__(self, own: Container, spec: Spec) -> None:
+        self._own, self._spec = own, spec
+        self._engine, self._session = own.engine, own.session
+        names = (a.removeprefix("--network=") for a in spec.run_args if a.startswith("--network="))
+        self._network = next((name for name in names if name not in ("bridge", "default")), "")
+
+    def fingerprints(self) -> dict[str, str]:
+        spec, kind = self._spec, self._network.partition(":")[0]
+        clashes = {
+            "`[network] allow`": kind and spec.allow is not None,
+            "services": kind in ("host", "none", "container") and spec.service_models,
+            "`ports`": kind in ("none", "container") and spec.ports,
+        }
+        for what in filter(clashes.get, clashes):
+            cause = f"--network={self._network} cannot go with {what}."
+            raise UsageError(cause, "Take one of them out.")
+        return services.fingerprints(self._engine, self._session, spec)
+
+    def reachable_ports(self, names: list[str]) -> list[str] | None:
+        if self._network == "host":
+            return None
+        assert self._session.state.image
+        if relay.program_in(self._session.state.image.system):
+            return names
+        output.warn(
+            "The image has neither perl nor busybox, so its ports reach only a server that listens "
+            "on 0.0.0.0, and no service. Start servers with --host 0.0.0.0, or install perl."
         )
-    for mount in spec.mounts if spec.services and spec.services.main else ():
-        if mount.kind == "bind" and Path(mount.source).is_relative_to(session.repo.worktree):
-            with suppress(FileExistsError):
-                Path(mount.source).mkdir(parents=True)  # as Compose would
-    return services.plan(engine, session, spec)
+        return list(filter(str.isdecimal, names))
 
+    def attach(self, new: ContainerSpec, plan: Plan) -> None:
+        """Before `docker run`: make what it needs, and add that to `new`."""
+        engine, session, state = self._engine, self._session, self._session.state
+        services.remove(engine, session, spare=plan.services)
+        ports = {} if self._network == "host" else plan.ports
+        state.relay = relay.program_in(plan.system) if ports else None
+        state.ports = [PortMapping(n, p, p if state.relay else int(n)) for n, p in ports.items()]
+        session.save()
+        volumes.attach(engine, session, new)
 
-def check(session: Session) -> None:
-    _check_network(session, _chosen_network(session.spec))
-    services.check(session.spec)
+        if network.is_needed(session):
+            network.ensure(engine, session)
+            aliases = self._spec.services.aliases if self._spec.services else ()
+            new.args = [arg for arg in new.args if not arg.startswith("--network=")]
+            new.args += [f"--network={session.name}", *(f"--network-alias={a}" for a in aliases)]
+        else:
+            network.remove(engine, session)
+        if plan.allow is None:
+            new.args += [f"--publish=127.0.0.1:{p.outside}:{p.inside}" for p in state.ports]
+        else:
+            proxy.start(engine, session)
+            new.args = [arg for arg in new.args if not arg.startswith("--dns=")]
+            new.args.append(f"--dns={network.NO_DNS}")
 
+    def repair(self) -> None:
+        """Before the container starts, or when `inspect` found a fault. `start` does the rest."""
+        if self._spec.allow is not None and proxy.is_down(self._engine, self._session):
+            proxy.start(self._engine, self._session)
 
-def attach(engine: Engine, session: Session, new: Container) -> None:
-    """Before `docker run`: make what it needs, and add that to `new`."""
-    spec, chosen = session.spec, _chosen_network(session.spec)
-    check(session)
-    services.remove(engine, session, spare=services.wanted(spec))
-    if chosen == "host":
-        ports.assign_as_they_are(session)
-    else:
-        ports.assign(engine, session, new.image)
-    new.env |= ports.variables(session)
-    volumes.attach(engine, session, new)
+    def start(self, plan: Callable[[], Plan]) -> None:
+        engine, session = self._engine, self._session
+        is_second = self._network and network.is_needed(session)
+        if is_second and self._network not in self._own.find()["NetworkSettings"]["Networks"]:
+            engine.run("network", "connect", "--", self._network, session.name)
+        session.state.ports_work = True
+        relay.start(self._own)
+        if self._spec.service_models:
+            try:
+                services.start(engine, session, plan())
+            except SetupFailed as failure:
+                session.note_failure("services", failure)
 
-    if network.is_needed(session):
-        network.ensure(engine, session)
-        aliases = spec.services.aliases if spec.services else ()
-        new.args = [arg for arg in new.args if not arg.startswith("--network=")]
-        new.args += [f"--network={session.name}", *(f"--network-alias={name}" for name in aliases)]
-    else:
-        network.remove(engine, session)
-    if spec.allow is None:
-        new.args += [f"--publish=127.0.0.1:{r.outside}:{r.inside}" for r in ports.routes(session)]
-    else:
-        proxy.start(engine, session)
-        new.args = [arg for arg in new.args if not arg.startswith("--dns=")]
-        new.args.append(f"--dns={network.NO_DNS}")
-        new.env |= proxy.variables(session)
+    def inspect(self, found: Any) -> Observation:
+        """`found` is the running container, as inspected."""
+        engine, session = self._engine, self._session
+        if self._spec.allow is not None and proxy.is_down(engine, session):
+            return Observation("stopped", "lost its proxy")
+        if relay.is_down(self._own):
+            return Observation("stopped", "lost the relay for its ports")
+        problem = services.problem(engine, session, found) if self._spec.service_models else ""
+        # A service that would not start waits for the next `up`, and commands do not.
+        is_news = problem and "services" not in session.state.failures
+        return Observation("stopped" if is_news else "running", problem or "")
 
+    def remove(self, *, keep_data: bool) -> None:
+        """With `keep_data` the services run on, and the next `attach` sees which are still wanted.
+        Without it, the volumes go with all else that has the session's label."""
+        container.remove(self._engine, self._session, proxy.name_of(self._session))
+        if not keep_data:
+            services.remove(self._engine, self._session, spare={})
+            network.remove(self._engine, self._session)
 
-def started(engine: Engine, session: Session) -> None:
-    spec, chosen = session.spec, _chosen_network(session.spec)
-    if chosen and network.is_needed(session):
-        own = container.find(engine, session, session.name)
-        if chosen not in own["NetworkSettings"]["Networks"]:
-            engine.run("network", "connect", "--", chosen, session.name)
-    ports.started(engine, session)
-    if services.wanted(spec):
-        try:
-            services.start(engine, session)
-        except SetupFailed as failure:
-            steps.note_failure(session, "services", failure)
-    if session.record.ports and not spec.ssh and _is_elsewhere(engine, spec):
-        forwards = " ".join(f"-L {r.outside}:127.0.0.1:{r.outside}" for r in ports.routes(session))
-        output.say(f"the ports are on Docker's machine; reach them with `ssh -N {forwards} HOST`")
-
-
-def problem(engine: Engine, session: Session, inspected: Any) -> str | None:
-    """What is down around a running container. Completes "the environment …"."""
-    if session.spec.allow is not None and proxy.is_down(engine, session):
-        return "lost its proxy"
-    if ports.relay_is_down(engine, session):
-        return "lost the relay for its ports"
-    return services.problem(engine, session, inspected) if services.wanted(session.spec) else None
-
-
-def repair(engine: Engine, session: Session) -> None:
-    """Before the container starts, or when `problem` found one. `started` does the rest."""
-    if session.spec.allow is not None and proxy.is_down(engine, session):
-        proxy.start(engine, session)
-
-
-def remove(engine: Engine, session: Session, keep_data: bool) -> None:
-    """With `keep_data` the services run on, and the next `attach` sees which are still wanted.
-    Without it, the volumes go with all else that has the session's label."""
-    container.remove(engine, session, proxy.name_of(session))
-    if not keep_data:
-        services.remove(engine, session, spare={})
-        network.remove(engine, session)
-
-
-def logs(engine: Engine, session: Session) -> str:
-    """The end of each service's output, and the names that the proxy refused."""
-    return "".join([*services.logs(engine, session), proxy.refusals(engine, session)])
-
-
-def _chosen_network(spec: Spec) -> str | None:
-    names = (
-        arg.removeprefix("--network=") for arg in spec.run_args if arg.startswith("--network=")
-    )
-    return next((name for name in names if name not in ("bridge", "default")), None)
-
-
-def _check_network(session: Session, chosen: str | None) -> None:
-    spec, kind = session.spec, (chosen or "").partition(":")[0]
-    clashes = {
-        "`[network] allow`": kind and spec.allow is not None,
-        "services": kind in ("host", "none", "container") and services.wanted(spec),
-        "`ports`": kind in ("none", "container") and spec.ports,
-    }
-    for what, clash in clashes.items():
-        if clash:
-            raise UsageError(f"--network={chosen} cannot go with {what}.", "Take one of them out.")
-
-
-def _is_elsewhere(engine: Engine, spec: Spec) -> bool:
-    is_near = engine.endpoint.host.startswith(("unix://", "tcp://127.", "tcp://localhost"))
-    return spec.ssh is not None or not is_near
+    def logs(self) -> str:
+        """The end of each service's output, and the names that the proxy refused."""
+        engine, session = self._engine, self._session
+        return "".join([*services.logs(engine, session), proxy.refusals(engine, session)])

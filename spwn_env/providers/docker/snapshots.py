@@ -1,15 +1,18 @@
-"""The store of finished setups. A snapshot is an image, and a folder with the setup's outputs."""
+"""The store of finished setups. A snapshot is an image, and a folder with the setup's outputs.
+
+Only the holder of the lock `snapshot-<key>` makes, takes or drops the snapshots of that key.
+"""
 
 import os
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from spwn_env.errors import SpwnEnvError
-from spwn_env.providers.docker.endpoint import Endpoint
+from spwn_env.model.record import Endpoint
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.util import files
 
@@ -64,15 +67,21 @@ class Snapshot:
     def finish(self, about: About) -> None:
         files.write_atomically(self.folder / "about.json", msgspec.json.encode(about))
 
+    def marker(self, for_folder: Path) -> Path:
+        return self.folder / f"user-{files.digest(str(for_folder))}"
+
     def use(self, for_folder: Path) -> None:
         for link in self.folder.glob("user-*"):
             if not link.exists():
                 link.unlink()
-        (self.folder / f"user-{files.digest(str(for_folder))}").symlink_to(for_folder)
+        self.marker(for_folder).symlink_to(for_folder)
 
     def drop(self) -> bool:
         """False if it is in use, or its engine cannot say."""
-        with suppress(BlockingIOError, SpwnEnvError), hold(self.key, wait=False):
+        with (
+            suppress(BlockingIOError, SpwnEnvError),
+            files.named_lock(f"snapshot-{self.key}", wait=False),
+        ):
             if self.users:
                 return False
             if about := self.about:
@@ -80,11 +89,6 @@ class Snapshot:
             files.remove_tree(self.folder)
             return True
         return False
-
-
-def hold(key: str, *, wait: bool = True) -> AbstractContextManager[None]:
-    """Only the holder of a key makes, takes or drops its snapshots."""
-    return files.named_lock(f"snapshot-{key}", wait=wait)
 
 
 def stored(key: str = "*") -> list[Snapshot]:

@@ -1,33 +1,22 @@
 """What running containers use of the processor and of memory."""
 
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from spwn_env.errors import SpwnEnvError
 from spwn_env.model.session import Session
+from spwn_env.providers.base import Usage
 from spwn_env.providers.docker.engine import Engine
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _SAMPLE_SECONDS = 0.1
 
 
-class Usage(NamedTuple):
-    cpu_percent: float
-    memory_bytes: int
-
-
-def measure(sessions: Sequence[Session]) -> list[Usage | None]:
-    with ThreadPoolExecutor(min(len(sessions), 200) or 1) as pool:
-        return list(pool.map(_measure, sessions))
-
-
-def _measure(session: Session) -> Usage | None:
+def measure(engine: Engine, session: Session) -> Usage | None:
     """The engine takes a second over its statistics, so read the kernel's where we can."""
-    engine = Engine.of(session)
     with suppress(SpwnEnvError, OSError, KeyError, TypeError, ValueError):
         found = engine.inspect("containers", session.name)
         with suppress(OSError, KeyError):

@@ -8,41 +8,25 @@ import msgspec
 
 from spwn_env import scripts
 from spwn_env.errors import UsageError
+from spwn_env.model.record import Image
 from spwn_env.model.session import Session
-from spwn_env.model.system import parse
+from spwn_env.model.system import System, parse_probe
 from spwn_env.providers.docker import container
-from spwn_env.providers.docker.container import CACHE_LABEL, Container
+from spwn_env.providers.docker.container import CACHE_LABEL, ContainerSpec
 from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.util import files
 
-FACTS_LABEL = "spwn-env.facts"
+SYSTEM_LABEL = "spwn-env.facts"
 BASE_LABEL = "spwn-env.base"
 UID_LABEL = "spwn-env.uid"
-
-
-class Facts(msgspec.Struct):
-    user: str
-    home: str
-    shell: str
-    machine: str
-    libc: str
-    programs: dict[str, str]  # those that we look for -> their paths
-    login_env: dict[str, str]  # the user's variables in a login shell, over the image's
-    rootless: bool  # of the engine: the container's root is then the host's user
-    selinux: bool
-
-
-class Image(msgspec.Struct):
-    tag: str
-    facts: Facts
 
 
 def find(engine: Engine, tag: str) -> Image | None:
     found = engine.inspect("images", tag)
     if not found:
         return None
-    label = found["Config"]["Labels"][FACTS_LABEL]
-    return Image(tag, msgspec.json.decode(a2b_base64(label), type=Facts))
+    label = found["Config"]["Labels"][SYSTEM_LABEL]
+    return Image(tag, msgspec.json.decode(a2b_base64(label), type=System))
 
 
 def tag_for(base_id: str, user: str | None) -> str:
@@ -61,13 +45,12 @@ def helper_name(session: Session) -> str:
     return f"{session.name}-helper"
 
 
-def probe(engine: Engine, name: str, facts: Facts) -> Facts:
-    """`facts`, with what a running container has now."""
+def probe(engine: Engine, name: str, system: System) -> System:
+    """`system`, with what a running container has now."""
     script = scripts.source("inside/probe.sh")
-    printed = engine.run("exec", f"--user={facts.user}", name, "/bin/sh", "-c", script)
-    found = parse(printed)._asdict()
-    del found["plain_env"]
-    return msgspec.structs.replace(facts, **found)
+    printed = engine.run("exec", f"--user={system.user}", name, "/bin/sh", "-c", script)
+    ours = {key: getattr(system, key) for key in ("user", "home", "rootless", "selinux")}
+    return msgspec.structs.replace(parse_probe(printed)[0], **ours)
 
 
 def _derive(
@@ -79,14 +62,14 @@ def _derive(
     script = scripts.source("image/adopt-user.sh")
     wanted = [user or "", (base["Config"].get("User") or "")]
     try:
-        helper = Container(base["Id"], args=["--user=0", "--network=none"])
+        helper = ContainerSpec(base["Id"], args=["--user=0", "--network=none"])
         helper.run(engine, session, name)
         adopted = engine.run("exec", name, "/bin/sh", "-c", script, "sh", *ids, *wanted)
         login, home = adopted.decode().splitlines()[-2:]
-        facts = Facts(login, home, "", "", "", {}, {}, rootless, "selinux" in security)
-        facts = probe(engine, name, facts)
+        system = System(login, home, rootless=rootless, selinux="selinux" in security)
+        system = probe(engine, name, system)
         labels = {CACHE_LABEL: "user", BASE_LABEL: base["Id"], UID_LABEL: str(os.getuid())}
-        labels[FACTS_LABEL] = container.as_label(facts)
+        labels[SYSTEM_LABEL] = container.as_label(system)
         container.commit(engine, session, name, tag, labels)
     except EngineError as error:
         if "no such user" in error.cause:
@@ -102,4 +85,4 @@ def _derive(
         raise
     finally:
         container.remove(engine, session, name)
-    return Image(tag, facts)
+    return Image(tag, system)

@@ -6,18 +6,23 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from spwn_env.model.record import Image, RemotePaths
 from spwn_env.model.session import Session
-from spwn_env.providers.docker.container import Container, mount_flag
+from spwn_env.model.spec import Mount
+from spwn_env.providers.docker.container import WORKSPACE_LABEL, ContainerSpec, mount_flag
 from spwn_env.providers.docker.engine import Engine
+from spwn_env.transports.docker import VolumeTransport
 from spwn_env.util import files
 
 # The engine makes a new volume root's, and the session is not root.
 _ADOPT = """for folder; do
     [ -n "$(ls -A "$folder")" ] || chown "$(stat -c %u:%g "$HOME")" "$folder" || :
 done"""
+_OWN = 'find /sync /work ! -user "$0" -exec chown -h "$(id -u "$0"):$(id -g "$0")" {} +'
+_ROLES = ("sync", "work")
 
 
-def attach(engine: Engine, session: Session, new: Container) -> None:
+def attach(engine: Engine, session: Session, new: ContainerSpec) -> None:
     """Give the config's private volumes their names. Those that no service uses are the user's."""
     spec, named, unshared = session.spec, {}, []
     for mount in (each for each in spec.mounts if each.private):
@@ -48,3 +53,25 @@ def ensure(
     }
     engine.api("POST", "/volumes/create", wanted | {k: v for k, v in given.items() if v})
     return name
+
+
+def of_copy(engine: Engine, session: Session, paths: RemotePaths) -> list[Mount]:
+    """The volumes of a synced worktree, which outlive the container."""
+    mounts = []
+    for role, target in (("sync", paths.root), ("work", paths.work)):
+        name, labels = f"{session.name}-{role}", {**session.labels, WORKSPACE_LABEL: role}
+        engine.api("POST", "/volumes/create", {"Name": name, "Labels": labels})
+        mounts.append(Mount(name, target, kind="volume"))
+    return mounts
+
+
+def own_copy(engine: Engine, session: Session, image: Image) -> None:
+    """The engine makes a volume root's, and the session's own root may have no privileges."""
+    mounts = [Mount(f"{session.name}-{role}", f"/{role}", kind="volume") for role in _ROLES]
+    helper = VolumeTransport([], image.tag, *map(mount_flag, mounts))
+    engine.run(*helper.argv(["/bin/sh", "-c", _OWN, image.system.user]))
+
+
+def remove_copy(engine: Engine, session: Session) -> None:
+    for role in _ROLES:
+        engine.api("DELETE", f"/volumes/{session.name}-{role}")

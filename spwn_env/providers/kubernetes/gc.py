@@ -1,19 +1,18 @@
-"""What `doctor` and `gc` need to know of clusters."""
+"""Finding the pods that belong to no session."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import msgspec
-
 from spwn_env.errors import SpwnEnvError
 from spwn_env.model.session import Session, all_sessions, owner_of
 from spwn_env.model.spec import Spec
+from spwn_env.providers.base import Leftover
 from spwn_env.providers.kubernetes import manifest, pods
 from spwn_env.scripts import assignments
-from spwn_env.transports.kubectl import Cluster, KubectlTransport, Refused
+from spwn_env.transports.kubectl import Cluster, KubectlTransport
 from spwn_env.transports.shell import Shell
 from spwn_env.util import files, output, process
 
@@ -23,24 +22,8 @@ git status --porcelain --ignore-submodules=none -unormal
 git rev-list --no-walk --all"""
 
 
-def check(spec: Spec) -> str:
-    """For `doctor`: whether the cluster would take this config's pod, and let us use it."""
-    manifest.require_possible(spec)
-    cluster = Cluster.chosen(spec.kubernetes)
-    trial = manifest.pod("spwn-env-doctor", spec, manifest.site("/worktree"), {}, {})
-    pods.create(cluster, trial, "--dry-run=server")
-    rights = [(verb, "") for verb in ("get", "list", "watch", "delete")] + [("create", "exec")]
-    for verb, part in rights + [("create", "portforward")] * bool(spec.ports):
-        if cluster.attempt("auth", "can-i", verb, "pods", f"--subresource={part}").returncode:
-            raise Refused(
-                f"You may not {verb} {f'pods/{part}'.rstrip('/')} in {cluster}.",
-                "Ask the cluster's administrator for the role in spwn-env's docs/kubernetes.md.",
-            )
-    return f"A pod with this config is accepted in {cluster}, at {cluster.server}."
-
-
-def orphans(spec: Spec | None = None) -> Iterator[tuple[str, Callable[[], object]]]:
-    """For `gc`: this machine's pods that no record names, each with what removes it.
+def orphans(spec: Spec | None) -> Iterator[Leftover]:
+    """This machine's pods that no record names.
 
     It searches the namespaces of the other sessions, and that of `spec`, an approved config.
     """
@@ -60,15 +43,16 @@ def orphans(spec: Spec | None = None) -> Iterator[tuple[str, Callable[[], object
                     f"Take what you need, then run {cluster.hint('delete', 'pod', name)}."
                 )
             else:
-                yield f"the pod {name}, which has no record", partial(pods.remove, cluster, name)
+                what = f"the pod {name}, which has no record"
+                yield Leftover(what, partial(pods.remove, cluster, name))
 
 
 def _clusters(spec: Spec | None) -> list[Cluster]:
     clusters = []
     for session in all_sessions():
         with suppress(SpwnEnvError):
-            if session.load() and "cluster" in session.record.place:
-                clusters.append(msgspec.convert(session.record.place["cluster"], Cluster))
+            if session.load() and session.state.cluster:
+                clusters.append(Cluster.at(session.state.cluster))
     if spec and spec.provider == "kubernetes":
         with suppress(SpwnEnvError):
             clusters.append(Cluster.chosen(spec.kubernetes))
@@ -79,7 +63,7 @@ def _is_orphan(pod: Any) -> bool:
     """A record names its pod before that is made."""
     try:
         session = Session.named(pod["metadata"].get("annotations", {}).get(manifest.SESSION, ""))
-        return not session.load() or session.record.place.get("pod") != pod["metadata"]["name"]
+        return not session.load() or session.state.pod != pod["metadata"]["name"]
     except SpwnEnvError:  # not one that we made, or a newer release's
         return False
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from spwn_env import scripts
 from spwn_env.errors import UsageError
+from spwn_env.model.record import RemotePaths
 from spwn_env.model.spec import Spec
-from spwn_env.providers.synced.site import RemotePaths
+from spwn_env.providers import support
 from spwn_env.util import files
 
 CONTAINER = "session"
@@ -20,10 +21,9 @@ SESSION, OWNER, MACHINE, REPO = (
 # That of `node`, `vscode` and `ubuntu` in their images.
 _USUAL_UID = 1000
 _RESTRICTING_ARGS = ("--network=none", "--read-only", "--ulimit", "--cpuset-cpus", "--runtime")
-_PUSH = 'Build the image, push it where the cluster can pull it, and set image = "…".'
 
 
-def site(worktree: str) -> RemotePaths:
+def paths(worktree: str) -> RemotePaths:
     return RemotePaths(f"{VOLUME}/ours", worktree, f"{VOLUME}/ours/agents")
 
 
@@ -33,57 +33,28 @@ def machine() -> str:
 
 
 def require_possible(spec: Spec) -> None:
-    for is_set, cause, remedy in (
-        (spec.services, "run `services`", "Deploy them in the cluster, and name them in `env`."),
-        (spec.build, "build a `dockerfile`", _PUSH),
-        (spec.features, "add devcontainer features", _PUSH),
-        (not spec.image, "do without an `image`", _PUSH),
-        (
-            spec.allow is not None,
-            "enforce `network.allow`",
-            f"Take it out, and give pods with the label {OWNER} a NetworkPolicy.",
-        ),
-        (
-            spec.limits.pids,
-            "enforce `limits.pids`",
-            "Take it out. A node sets that for all its pods, as the kubelet's podPidsLimit.",
-        ),
-        (spec.sandbox, "enforce `local.sandbox`", 'Take it out, or set provider = "local".'),
-        (
-            any(mount.kind == "bind" for mount in spec.mounts),
-            "give a pod the `mounts` of this machine",
-            "Use `copy` for files of the repo, and `pass_env` for secrets.",
-        ),
-        *(
-            (word.startswith(_RESTRICTING_ARGS), f"enforce {word}", "Take it out of `runArgs`.")
-            for word in spec.run_args
-        ),
-    ):
-        if is_set:
-            raise UsageError(f"The kubernetes provider cannot {cause}.", remedy)
+    """Beyond what providers/support.py refuses."""
+    if not spec.image:
+        raise UsageError("The kubernetes provider cannot do without an `image`.", support.PUSH)
+    for word in spec.run_args:
+        if word.startswith(_RESTRICTING_ARGS):
+            cause = f"The kubernetes provider cannot enforce {word}."
+            raise UsageError(cause, "Take it out of `runArgs`.")
 
 
 def warnings(spec: Spec) -> Iterator[str]:
     if spec.user in ("root", "0"):
         yield f"A pod never runs as root, so `user` is not used: it runs as uid {_USUAL_UID}."
-    unused = {
-        "`mounts`": spec.mounts,
-        "`setup.inputs`": spec.cache,
-        "`runArgs`": spec.run_args,
-        "the image's own command": spec.entrypoints or not spec.override_command,
-    }
-    for what in filter(unused.get, unused):
-        yield f"The kubernetes provider does not use {what}."
 
 
 def pod(
-    name: str, spec: Spec, site: RemotePaths, labels: Mapping[str, str], notes: Mapping[str, str]
+    name: str, spec: Spec, paths: RemotePaths, labels: Mapping[str, str], notes: Mapping[str, str]
 ) -> dict[str, Any]:
     settings, user = spec.kubernetes, "" if spec.user in ("root", "0") else spec.user or ""
     uid, user = (int(user), "") if re.fullmatch("[0-9]+", user) else (_USUAL_UID, user)
     mounts = {
-        site.root: "ours",
-        site.work: "work",
+        paths.root: "ours",
+        paths.work: "work",
         "/etc/passwd": "passwd",
         "/etc/group": "group",
         "/etc/profile.d/00-spwn-env.sh": "profile",
@@ -91,7 +62,7 @@ def pod(
     if second := (spec.workspace_folder or "").rstrip("/"):
         mounts[second] = "work"
     init = _container("init", spec, {VOLUME: ""}, "image/pod-init.sh", VOLUME, user)
-    main = _container(CONTAINER, spec, mounts, "inside/pod-main.sh", site.scripts)
+    main = _container(CONTAINER, spec, mounts, "inside/pod-main.sh", paths.scripts)
     main["imagePullPolicy"] = "IfNotPresent"  # the first container has just asked the registry
     if settings.gpus:
         main["resources"]["limits"]["nvidia.com/gpu"] = settings.gpus

@@ -3,17 +3,20 @@
 import os
 import re
 import struct
-from pathlib import Path
+from collections.abc import Iterator
+from itertools import pairwise
+from shlex import join
 
 from spwn_env import scripts
-from spwn_env.entry import launcher
-from spwn_env.errors import SpwnEnvError
-from spwn_env.features.agents import agents_in_use, mounted, programs
-from spwn_env.model.session import Session
-from spwn_env.model.spec import DEFAULT_PIDS, Mount
-from spwn_env.providers import shared_files
+from spwn_env.errors import SpwnEnvError, UsageError
+from spwn_env.model.finding import Finding
+from spwn_env.model.plan import Plan
+from spwn_env.model.session import SCRIPTS_INSIDE
+from spwn_env.model.spec import DEFAULT_PIDS, Mount, Spec
+from spwn_env.providers import mounts
+from spwn_env.providers.base import Keep, Observation, Resolution
+from spwn_env.providers.process.local import LocalProvider
 from spwn_env.util import files, process
-from spwn_env.workspaces import bind
 
 _ISOLATION = ("--unshare-user", "--unshare-pid", "--unshare-ipc", "--cap-drop", "ALL")
 _SYSTEM = ("bin", "etc", "lib", "lib32", "lib64", "nix", "opt", "sbin", "sys", "usr")
@@ -22,7 +25,69 @@ _IOCTL = {"x86_64": (0xC000003E, 16), "aarch64": (0xC00000B7, 29)}
 _REMEDY = 'Install bubblewrap (Linux only), or use provider = "docker".'
 
 
-def require() -> str:
+class SandboxProvider(LocalProvider):
+    def resolve(self) -> Resolution:
+        _require()
+        if self.spec.limits.pids and not _can_limit_processes():
+            raise UsageError(
+                "The local provider cannot enforce `limits.pids` before Linux 5.14.",
+                'Take it out, or use provider = "docker".',
+            )
+        return Resolution()
+
+    def variables(self) -> dict[str, str]:
+        return {"HOME": self.system().home, "TMPDIR": "/tmp"}
+
+    def create(self, plan: Plan) -> None:
+        """Each command gets a new sandbox, so this only writes down its arguments."""
+        super().create(plan)
+        session, planned = self.session, plan.mounts
+        plan.mounts = [
+            Mount(str(files.private_dir(session.home_dir / name)), target)
+            for name, target in (("tmp", "/tmp"), ("user", plan.system.home))
+        ]
+        plan.mount(*(m for m in planned if m.kind == "bind"))
+        mounts.make_mount_points(plan.mounts)
+
+        # Only the system's folders: /run and /var hold sockets, such as Docker's, that lead out.
+        words = ["/bin/sh", str(session.scripts_dir / "sandbox.sh"), "outside"]
+        words += [process.require("bwrap", _REMEDY), *_ISOLATION, "--seccomp", "5"]
+        words += ["--dev", "/dev", "--proc", "/proc"]
+        for part in (*(f"/{name}" for name in _SYSTEM), os.path.realpath("/etc/resolv.conf")):
+            words += ["--ro-bind-try", part, part]
+        for mount in plan.mounts:
+            words += ["--ro-bind" if mount.read_only else "--bind", mount.source, mount.target]
+        words += ["--remount-ro", "/", "--chdir", "/", "--"]
+        words += ["/bin/sh", f"{SCRIPTS_INSIDE}/sandbox.sh", "inside"]
+        pids = self.spec.limits.pids or DEFAULT_PIDS
+        session.state.sandbox = [*words, str(pids) if _can_limit_processes() else "unlimited"]
+        session.install_scripts({"sandbox.sh": scripts.source("host/sandbox.sh")})
+        files.write_atomically(session.scripts_dir / "seccomp", _no_typing_filter())
+
+    def inspect(self) -> Observation:
+        seen, words = super().inspect(), pairwise(self.session.state.sandbox)
+        sources = (path for flag, path in words if flag in ("--bind", "--ro-bind"))
+        gone = next((path for path in sources if not os.path.exists(path)), None)
+        return Observation("stopped", f"lost {gone}") if gone and seen.status == "running" else seen
+
+    def destroy(self, keep: Keep) -> None:
+        super().destroy(keep)
+        if keep != "all":
+            files.remove_tree(self.session.home_dir)
+
+    def direct_entry(self) -> tuple[str, dict[str, str]]:
+        part, values = super().direct_entry()
+        return part, values | {
+            "scripts": SCRIPTS_INSIDE,
+            "sandbox": join(self.session.state.sandbox),
+        }
+
+    @classmethod
+    def diagnose(cls, spec: Spec) -> Iterator[Finding]:
+        yield Finding("engine", "ok", f"{_require()} works.")
+
+
+def _require() -> str:
     bwrap = process.require("bwrap", _REMEDY)
     if os.uname().machine not in _IOCTL:
         raise SpwnEnvError("The sandbox is for x86-64 and Arm64.", 'Use provider = "docker".')
@@ -36,43 +101,9 @@ def require() -> str:
     return bwrap
 
 
-def can_limit_processes() -> bool:
+def _can_limit_processes() -> bool:
     """An older kernel counts all of the user's processes, and not those of one namespace."""
     return [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]] >= [5, 14]
-
-
-def provision(session: Session) -> tuple[list[str], dict[str, str]]:
-    """The words that run a command in the sandbox, and the variables that it needs there."""
-    home = str(Path.home())
-    mounts, env = shared_files.provision(session, home)
-    private = [
-        Mount(str(files.private_dir(session.folder / "home" / name)), target)
-        for name, target in (("tmp", "/tmp"), ("user", home))
-    ]
-    programs = [
-        Mount(str(path), f"{mounted.BIN_INSIDE}/{agent.name}", read_only=True)
-        for agent in agents_in_use()
-        if (path := programs.on_host(agent))
-    ]
-    mounts = bind.merged(private, mounts, programs)
-    bind.make_mount_points(mounts)
-
-    # Only the system's folders: /run and /var hold sockets, such as Docker's, that lead out.
-    words = ["/bin/sh", str(session.scripts_dir / "sandbox.sh"), "outside"]
-    words += [process.require("bwrap", _REMEDY), *_ISOLATION, "--seccomp", "5"]
-    words += ["--dev", "/dev", "--proc", "/proc"]
-    for part in (*(f"/{name}" for name in _SYSTEM), os.path.realpath("/etc/resolv.conf")):
-        words += ["--ro-bind-try", part, part]
-    for mount in mounts:
-        if mount.kind == "bind":
-            words += ["--ro-bind" if mount.read_only else "--bind", mount.source, mount.target]
-    words += ["--remount-ro", "/", "--chdir", "/", "--"]
-    words += ["/bin/sh", f"{launcher.SCRIPTS_INSIDE}/sandbox.sh", "inside"]
-    pids = session.spec.limits.pids or DEFAULT_PIDS
-    words.append(str(pids) if can_limit_processes() else "unlimited")
-    launcher.install_scripts(session, {"sandbox.sh": scripts.source("host/sandbox.sh")})
-    files.write_atomically(session.scripts_dir / "seccomp", _no_typing_filter())
-    return words, {**env, "HOME": home, "TMPDIR": "/tmp"}
 
 
 def _no_typing_filter() -> bytes:

@@ -80,7 +80,7 @@ if [ "$spwn_mode" = watch ]; then
 fi
 
 if [ "$spwn_tries" = 0 ] && [ -z "${SPWN_ENV_STEP-}" ]; then
-    eval "$spwn_guards_are_untouched" || spwn_revive "$@"
+    eval "$spwn_needs_no_repair" || spwn_revive "$@"
     eval "$spwn_login_is_shared" || spwn_env agent login </dev/null >&2
 fi
 case " $* " in *" --fork-session "*) spwn_action=fork ;; *) spwn_action=resume ;; esac

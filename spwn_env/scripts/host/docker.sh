@@ -47,7 +47,8 @@ spwn_ping() {
 }
 
 spwn_lost() {
-    spwn_why="The command was cut off: its container, or Docker, was stopped. It was not run again."
+    spwn_why="The command was cut off: its container, or Docker, was stopped. It was not run again.
+Reopen this pane to go on."
     case $spwn_status in
         129 | 130 | 141 | 143) return ;; # the client was signalled, or its reader has gone
         137)

@@ -1,23 +1,25 @@
-"""An open line to a synced environment: the sync, and the start and end of each command."""
+"""The connection to a synced environment: the sync, and the start and end of each command."""
 
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from shlex import join
+from shlex import join, quote
+from typing import NamedTuple, TypeVar
 
 from spwn_env import scripts
-from spwn_env.errors import SpwnEnvError
+from spwn_env.errors import FAILURES, SpwnEnvError, Unreachable, explain
 from spwn_env.features import secrets
 from spwn_env.features.agents.synced import AgentFiles
-from spwn_env.model.session import Session
-from spwn_env.providers.synced.site import RemotePaths, token_prefix
-from spwn_env.scripts import assignments
+from spwn_env.model import notices
+from spwn_env.providers.base import SyncProvider
 from spwn_env.transports.shell import Shell
 from spwn_env.util import files
-from spwn_env.workspaces.sync import notices
 from spwn_env.workspaces.sync.engine import Sync
 from spwn_env.workspaces.sync.peer import Peer
 
+T = TypeVar("T")
 # How long commands run on with no word from the host: a night, with the laptop shut.
 PATIENCE_MINUTES = 16 * 60
 
@@ -26,88 +28,193 @@ class Gone(Exception):
     """The machine answers, and the environment is no longer on it."""
 
 
-class Link:
-    """Its methods raise Unreachable, after which make a new one. Not for several threads."""
+class FilesLeftBehind(Exception):
+    """A command's sync failed before the session's files had reached the host."""
 
-    def __init__(self, session: Session, shell: Shell) -> None:
-        site = RemotePaths.of(session)
-        if site is None:
-            raise Gone
-        self.shell, self._session, self._site = shell, session, site
-        patience = str(PATIENCE_MINUTES)
-        values = assignments(root=site.root, prefix=token_prefix(session), patience=patience)
-        shell.define(values + scripts.source("inside/panes.sh"))
-        self._agent_files = AgentFiles(session, site, shell)
-        self.files = Sync(
-            session.repo,
-            Peer(shell, f"{site.root}/store", site.work),
-            name=session.name,
-            folder=session.folder / "sync",
-            kept=files.state_dir() / "kept" / session.name,
-            extra=session.spec.copy,
-            report=partial(notices.post, session),
-        )
-        self.round_trip = 0.0  # seconds, as last measured
-        self.has_files = False  # whether the last sync, even if it failed, brought the files home
 
-    def __enter__(self) -> "Link":
+class _Open(NamedTuple):
+    shell: Shell
+    files: Sync
+    agent_files: AgentFiles
+
+
+class Connection:
+    """Threads may share one. It connects when first used, and again when the link has died.
+
+    Its methods raise Unreachable, or Gone when the environment needs repair.
+    """
+
+    def __init__(self, provider: SyncProvider, *, inspects: bool = False) -> None:
+        """`inspects`: the caller does not know that the environment is running."""
+        self._provider, self._session, self._inspects = provider, provider.session, inspects
+        self._turn = threading.RLock()
+        self._open: _Open | None = None
+        self._failure: tuple[float, Exception] | None = None
+        self._complaint = ""
+        self._began = {True: 0.0, False: 0.0}  # the last sync's start, by `only_for_news`
+        self._round_trip = 0.0  # seconds, as last measured
+        self._has_files = False  # whether the last sync, even if it failed, brought the files home
+        self.connections = 0
+        self.last_cost: float | None = None  # of the last sync if it found nothing, less the wire
+
+    def __enter__(self) -> "Connection":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self._close()
 
-    def close(self) -> None:
-        self.files.close()
-        self.shell.close()
-
-    def sync(self, *, only_for_news: bool = False, last: bool = False) -> bool:
+    def sync(self, *, only_for_news: bool = False, asked: float | None = None) -> bool:
         """Files first, then transcripts. Returns whether there was anything to carry."""
-        self.has_files = False
-        with files.locked(self._session.folder / "link"):
-            started = time.monotonic()
-            beat, listing = self.shell.start("beat"), self._agent_files.start_listing()
-            if not beat.wait() and not last:
-                raise Gone
-            self.round_trip = time.monotonic() - started
-            captured = self._agent_files.capture(listing)
+        return self._use(partial(self._sync, only_for_news=only_for_news), asked)
+
+    def keep_in_step(self, *, only_for_news: bool = False, for_command: bool = False) -> bool:
+        """A sync that callers who come together share, and whose failure becomes a notice.
+
+        Only `for_command` can it also raise FilesLeftBehind.
+        """
+        asked = time.monotonic()
+        with self._turn:
+            if self._began[only_for_news] > asked:
+                return False
+            began, self.last_cost, self._has_files = time.monotonic(), None, False
             try:
-                changed = self.files.run(send=not last, only_for_news=only_for_news)
-            except SpwnEnvError:
-                self.has_files = self.files.has_files
-                if self.has_files:  # or spwn would never learn that the turn has ended
-                    self._agent_files.publish(captured)
+                changed = self.sync(only_for_news=only_for_news, asked=asked)
+            except Unreachable:
                 raise
-            self.has_files = True
-            self._agent_files.publish(captured)
-            if not last:
-                self._agent_files.send_logins()
-        return changed or bool(captured)
+            except FAILURES as error:
+                # Commands still run: it may take a shell there to repair this.
+                complaint = f"The files are out of step. {explain(error)}"
+                if for_command or complaint != self._complaint:
+                    notices.post(self._session, complaint)
+                self._complaint = complaint
+                if for_command and not self._has_files:
+                    raise FilesLeftBehind from error
+                return False
+            self._complaint = ""
+            self._began |= {True: began, only_for_news: began}
+            if not changed:
+                self.last_cost = time.monotonic() - began - 2 * self._round_trip
+            return changed
+
+    def beat(self) -> None:
+        self._use(lambda link: link.shell.run("beat"))
 
     def forget_lost_files(self) -> None:
-        with files.locked(self._session.folder / "link"):
-            self._agent_files.forget_lost()
-
-    def retire(self, *, forget_the_past: bool) -> None:
-        """No sync follows this, but a last one; and with no past, that one deletes nothing here,
-        however much of the copy a killed `down` has removed."""
-        doomed = ["store/identity"] * forget_the_past + ["scripts", "run"]
-        with files.locked(self._session.folder / "link"):
-            self.shell.run(join(["rm", "-rf", *(f"{self._site.root}/{name}" for name in doomed)]))
+        with files.locked(self._session.connection_lock):
+            self._use(lambda link: link.agent_files.forget_lost())
 
     def stage(self, token: str, cwd: str, size: str, command: Sequence[str]) -> None:
         """Leave a command for enter.sh."""
         session = self._session
-        with files.locked(session.folder / "link"):
-            self._agent_files.send_for(command)
-        values = secrets.resolve(session, session.record.place.get("container_env"))
-        words = [token, self._site.path_of(session, cwd), size, *command]
-        script = assignments(**{secrets.VARIABLE: scripts.exports(values)})
-        content = (script + join(["set", "--", *words])).encode(errors="surrogateescape")
-        self.shell.run(join(["stage", token, str(len(content))]), content)
+
+        def send(link: _Open) -> None:
+            with files.locked(session.connection_lock):
+                link.agent_files.send_for(command)
+            folder = session.paths.path_of(
+                cwd, session.repo.worktree, session.spec.workspace_folder
+            )
+            values = {secrets.VARIABLE: scripts.exports(secrets.resolve(session))}
+            script = scripts.assignments(**values) + join(
+                ["set", "--", token, folder, size, *command]
+            )
+            content = script.encode(errors="surrogateescape")
+            link.shell.run(join(["stage", token, str(len(content))]), content)
+
+        self._use(send)
 
     def finish(self, token: str) -> str:
         """The command's exit code, "unstarted" or "lost". One that still runs is ended."""
-        return self.shell.run(join(["finish", token])).decode(errors="replace").strip()
+        printed = self._use(lambda link: link.shell.run(join(["finish", token])))
+        return printed.decode(errors="replace").strip()
 
     def forget(self, token: str) -> None:
-        self.shell.start(join(["forget", token]))
+        with self._turn, suppress(Unreachable):
+            if self._open:
+                self._open.shell.start(join(["forget", token]))
+
+    def retire(self, *, forget_the_past: bool) -> None:
+        """End the session's processes and bring its work home. No sync follows but a last one; and
+        with no past, that one deletes nothing here, however much a killed `down` has removed."""
+        session, paths, reap = self._session, self._session.paths, scripts.source("inside/reap.sh")
+        try:
+            link, work = self._connect(), quote(paths.work)
+        except Unreachable:  # at limits.pids, nothing starts there
+            self._provider.transport.run_beside(reap, session.token_prefix)
+            link, work = self._connect(), quote(paths.work)
+        link.shell.run(join(["sh", "-c", reap, "sh", session.token_prefix]) + " || :")
+        if link.shell.run(f"[ ! -d {work} ] || ls -A {work} | head -n 1"):
+            link.files.save_other_worktrees()
+            self._sync(link, only_for_news=True, last=True)
+            if unread := link.files.unreadable():
+                raise SpwnEnvError(f"{unread[0]} cannot be read there.", "Change its mode.")
+        doomed = ["store/identity"] * forget_the_past + ["scripts", "run"]
+        with files.locked(session.connection_lock):
+            link.shell.run(join(["rm", "-rf", *(f"{paths.root}/{name}" for name in doomed)]))
+
+    def _sync(self, link: _Open, *, only_for_news: bool, last: bool = False) -> bool:
+        with files.locked(self._session.connection_lock):
+            started = time.monotonic()
+            beat, listing = link.shell.start("beat"), link.agent_files.start_listing()
+            if not beat.wait() and not last:
+                raise Gone
+            self._round_trip = time.monotonic() - started
+            captured = link.agent_files.capture(listing)
+            try:
+                changed = link.files.run(send=not last, only_for_news=only_for_news)
+            except SpwnEnvError:
+                self._has_files = link.files.has_files
+                if self._has_files:  # or spwn would never learn that the turn has ended
+                    link.agent_files.publish(captured)
+                raise
+            self._has_files = True
+            link.agent_files.publish(captured)
+            if not last:
+                link.agent_files.send_logins()
+        return changed or bool(captured)
+
+    def _use(self, action: Callable[[_Open], T], asked: float | None = None) -> T:
+        asked = asked or time.monotonic()
+        with self._turn:
+            if not self._session.record_path.exists():
+                raise Gone
+            if self._failure and self._failure[0] > asked:
+                raise self._failure[1]  # those who queued behind a time-out need not repeat it
+            try:
+                if self._open:
+                    try:
+                        return action(self._open)
+                    except Unreachable:
+                        self._close()
+                return action(self._connect())
+            except Unreachable as error:
+                self._failure = time.monotonic(), error
+                raise
+
+    def _connect(self) -> _Open:
+        provider, session, paths = self._provider, self._session, self._session.state.paths
+        if paths is None or (self._inspects and provider.inspect().status != "running"):
+            raise Gone
+        if self._inspects:
+            provider.share_secrets()
+        shell = Shell(provider.transport)
+        values = {"root": paths.root, "prefix": session.token_prefix}
+        defined = scripts.assignments(**values, patience=str(PATIENCE_MINUTES))
+        shell.define(defined + scripts.source("inside/panes.sh"))
+        sync = Sync(
+            session.repo,
+            Peer(shell, f"{paths.root}/store", paths.work),
+            name=session.name,
+            folder=session.sync_dir,
+            kept=session.kept_dir,
+            extra=session.spec.copy,
+            report=partial(notices.post, session),
+        )
+        self._open = _Open(shell, sync, AgentFiles(session, paths, shell))
+        self.connections += 1
+        return self._open
+
+    def _close(self) -> None:
+        if link := self._open:
+            self._open = None
+            link.files.close()
+            link.shell.close()

@@ -17,9 +17,9 @@ from spwn_env.transports.local import LocalTransport
 from spwn_env.transports.shell import Reply, ScriptFailed, Shell
 from spwn_env.util import files
 from spwn_env.workspaces import protected
+from spwn_env.workspaces.protected import ProtectedPaths
 from spwn_env.workspaces.sync import scope, sync_state
 from spwn_env.workspaces.sync.git import SYMLINK, Change, Git, GitFailed, plain_environment, split
-from spwn_env.workspaces.sync.guard import Guard
 from spwn_env.workspaces.sync.history import History
 from spwn_env.workspaces.sync.merge import Merge, looks_emptied
 from spwn_env.workspaces.sync.peer import Peer, RepoView, View, parse_view
@@ -178,7 +178,9 @@ class Sync:
             self._repo.worktree, self._folder, self._format, config.get("core.ignorecase") == "true"
         )
         with self._store.blobs() as blobs:
-            merge = Merge(self._store, blobs, worktree, self._guard(), self._kept, self._report)
+            merge = Merge(
+                self._store, blobs, worktree, self._protected_paths(), self._kept, self._report
+            )
             merge.take(changes)
         if merge.present:
             self._store.stage(merge.present.items(), self._null)
@@ -299,17 +301,22 @@ class Sync:
             if not whole or not self._store.succeeds("ls-files", "--unmerged"):
                 self._ledger_path.unlink()
 
-    def _guard(self) -> Guard:
+    def _protected_paths(self) -> ProtectedPaths:
         rows = (row.partition("\t") for row in split(self._store("ls-files", "--stage", "-z")))
         links = [path for about, _, path in rows if about.startswith(SYMLINK)]
         paths = protected.paths(self._repo)
-        return Guard(self._repo.worktree, paths, [*links, *paths])
+        return ProtectedPaths(self._repo.worktree, paths, [*links, *paths])
 
     def _objections(self, history: History, commit: str) -> list[str]:
         """A commit may carry only those versions of protected files that the host already has."""
-        guard, prefix = self._guard(), "" if history.folder == "." else f"{history.folder}/"
+        protected_paths, prefix = (
+            self._protected_paths(),
+            "" if history.folder == "." else f"{history.folder}/",
+        )
         brought = history.entries_brought_by(commit)
-        suspect = {(path, entry) for path, entry in brought if guard.protects(prefix + path)}
+        suspect = {
+            (path, entry) for path, entry in brought if protected_paths.protects(prefix + path)
+        }
         if suspect:
             in_worktree = self._store.files(parse_view(self._host.call("snapshot")).tree)
             suspect = {(p, entry) for p, entry in suspect if in_worktree.get(prefix + p) != entry}

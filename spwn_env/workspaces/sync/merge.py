@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from spwn_env.util import files
+from spwn_env.workspaces.protected import ProtectedPaths, is_in_worktree
 from spwn_env.workspaces.sync.git import GITLINK, SYMLINK, Blobs, Change, Entry, Git, GitFailed
-from spwn_env.workspaces.sync.guard import Guard, is_in_worktree
 from spwn_env.workspaces.sync.worktree import Edited, Found, InTheWay, Worktree
 
 
@@ -26,12 +26,12 @@ class Merge:
         store: Git,
         blobs: Blobs,
         worktree: Worktree,
-        guard: Guard,
+        protected_paths: ProtectedPaths,
         kept: Path,
         report: Callable[[str], None],
     ) -> None:
         self._store, self._blobs, self._worktree = store, blobs, worktree
-        self._guard, self._kept, self._report = guard, kept, report
+        self._protected_paths, self._kept, self._report = protected_paths, kept, report
         self.taken: list[Change] = []  # the changes that the host's files now account for
         self.present: dict[str, Entry] = {}  # files to sync from now on, even if ignored
 
@@ -57,7 +57,7 @@ class Merge:
             except Edited:
                 continue
             except InTheWay as obstacle:
-                if self._guard.protects(change.path):
+                if self._protected_paths.protects(change.path):
                     return _PROTECTED
                 return self._keep_beside(change, obstacle.path)
             except OSError as error:
@@ -72,7 +72,7 @@ class Merge:
         path, old, new = change
         found = self._worktree.read(path)
         ours = found.entry if found else None
-        if ours != new and self._guard.protects(path):
+        if ours != new and self._protected_paths.protects(path):
             return _PROTECTED
         if new is None:
             if found and ours == old:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from spwn_env.errors import UsageError
 from spwn_env.model.repo import Repo, find_repo
+from spwn_env.workspaces.protected import is_in_worktree
 from spwn_env.workspaces.sync.git import GITLINK, Git, split
-from spwn_env.workspaces.sync.guard import is_in_worktree
 from spwn_env.workspaces.sync.worktree import DRAFT_PREFIX
 
 

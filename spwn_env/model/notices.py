@@ -16,7 +16,7 @@ def post(session: Session, text: str) -> None:
     with suppress(OSError):
         _append(session.log, line)
     try:
-        _append(session.folder / "notices", line)
+        _append(session.notices, line)
     except OSError:
         _unwritten.setdefault(session.folder, []).append(line)
 
@@ -26,7 +26,7 @@ def take(session: Session) -> list[str]:
     taken = session.folder / f"notices.{os.urandom(4).hex()}"
     lines = _unwritten.pop(session.folder, [])
     with suppress(OSError):
-        (session.folder / "notices").rename(taken)
+        session.notices.rename(taken)
         lines[:0] = taken.read_text(errors="replace").splitlines()
         taken.unlink()
     lines = list(dict.fromkeys(lines))

@@ -1,0 +1,38 @@
+"""Entering where the environment shares our files: the launcher needs no help."""
+
+from spwn_env.entry import launcher
+from spwn_env.environment import Entry
+from spwn_env.features import secrets
+from spwn_env.features.agents import login
+from spwn_env.model.session import BIN_INSIDE, RUN_INSIDE
+from spwn_env.providers.base import BindProvider
+
+
+class DirectEntry(Entry):
+    provider: BindProvider
+
+    def install(self) -> None:
+        session, isolates = self.session, self.environment.support.isolates
+        texts = launcher.inside_scripts(
+            self.environment,
+            worktree=session.repo.worktree,
+            run_dir=RUN_INSIDE if isolates else str(session.run_dir),
+            path_suffix=BIN_INSIDE if isolates else "",
+        )
+        session.install_scripts(texts)
+
+    def launcher(self) -> str:
+        isolates = self.environment.support.isolates
+        part, variables = self.provider.direct_entry()
+        conditions = (test for each in self.environment.features for test in each.conditions())
+        return launcher.script(
+            self.session,
+            part,
+            "host/direct.sh",
+            detach=launcher.detach_command(),
+            values=str(secrets.script_path(self.session)),
+            needs_no_repair=" &&\n".join(conditions) or ":",
+            login_is_shared=login.shell_test() if isolates else ":",
+            has_agent_folders="yes" if isolates else "",
+            **variables,
+        )

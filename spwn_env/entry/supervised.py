@@ -1,0 +1,94 @@
+"""Entering where the environment has a copy of the files: the supervisor syncs around a command."""
+
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from shlex import join, quote
+
+from spwn_env import scripts
+from spwn_env.entry import launcher
+from spwn_env.entry.supervisor import client
+from spwn_env.environment import Entry
+from spwn_env.features import secrets
+from spwn_env.features.ports import Ports
+from spwn_env.model import notices
+from spwn_env.model.session import BIN_INSIDE
+from spwn_env.providers.base import SyncProvider
+from spwn_env.transports.shell import Shell
+from spwn_env.util import output
+
+# Environments made by the first release know the watchdog by its name then.
+_INSTALLED = {"enter.sh": "enter.sh", "vigil.sh": "watchdog.sh", "watch.pl": "watch.pl"}
+
+
+class SupervisedEntry(Entry):
+    provider: SyncProvider
+
+    def install(self) -> None:
+        """With env.sh there, the environment counts as made."""
+        paths = self.session.paths
+        folders = [f"{self.provider.system().home}/.local/bin", f"{paths.root}/bin", BIN_INSIDE]
+        texts = {name: scripts.source(f"inside/{ours}") for name, ours in _INSTALLED.items()}
+        texts |= launcher.inside_scripts(
+            self.environment,
+            worktree=paths.work,
+            run_dir=f"{paths.root}/run",
+            path_suffix=":".join(folders),
+        )
+        with Shell(self.provider.transport) as shell:
+            shell.run(
+                f"umask 077; {scripts.assignments(root=paths.root)}"
+                'mkdir -p "$root/scripts" "$root/run"; cd "$root/scripts"\n'
+                + "".join(f"printf %s {quote(t)} >new; mv -f new {n}\n" for n, t in texts.items())
+            )
+
+    def launcher(self) -> str:
+        transport = self.provider.transport
+        enter = ["/bin/sh", f"{self.session.paths.scripts}/enter.sh"]
+        return launcher.script(
+            self.session,
+            "host/supervised.sh",
+            token_prefix=self.session.token_prefix,
+            unset=" ".join(transport.unset),
+            client_on_terminal=join(transport.argv(enter, tty=True)),
+            client_on_pipes=join(transport.argv(enter)),
+            client_for_steps=join(self.provider.step_transport.argv(enter)),
+        )
+
+    @contextmanager
+    def paused(self, *, for_good: bool = False) -> Iterator[None]:
+        if for_good:
+            with client.barred(self.session):
+                yield
+        else:
+            client.stop(self.session)
+            yield
+            client.stop(self.session)  # an open pane may have started one from a half-made record
+
+    def resume(self) -> None:
+        session = self.session
+        # Without a store, its environment is the only place for new values.
+        has_old_values = not secrets.STORE.exists() and secrets.resolve(session)
+        if has_old_values or client.is_outdated(session):
+            client.stop(session)
+        is_running, is_forwarded = client.is_running(session), bool(self.provider.forwarder())
+        if is_forwarded and not is_running:
+            Ports(self.environment).reclaim()
+        notices.show(session)
+        if is_running:
+            return
+        client.start(session)
+        deadline = time.monotonic() + 10
+        for name, port in session.record.host_ports.items() if is_forwarded else ():
+            while not _listens(port):
+                if time.monotonic() > deadline:
+                    log = session.supervisor_dir / "log"
+                    output.warn(f"Port {name} is not forwarded yet. {log} may say why.")
+                    break
+                time.sleep(0.02)
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

@@ -1,0 +1,214 @@
+"""One session's provider, features and way in, put together.
+
+Features contribute to one Plan, and the provider realises it. Each part is imported only when the
+Spec uses it, because `up` is in a hurry.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
+from typing import Any
+
+from msgspec.structs import replace
+
+from spwn_env.errors import Lost
+from spwn_env.model.plan import Plan
+from spwn_env.model.session import Session
+from spwn_env.model.spec import Spec
+from spwn_env.providers import support
+from spwn_env.providers.base import Keep, Observation, Provider, Resolution
+from spwn_env.util import output
+
+_WORKSPACES = {
+    "bind": ("workspaces.bind:BindWorkspace", "entry.direct:DirectEntry"),
+    "sync": ("workspaces.sync.workspace:SyncWorkspace", "entry.supervised:SupervisedEntry"),
+}
+
+
+class Part:
+    def __init__(self, environment: "Environment") -> None:
+        self.environment = environment
+        self.session, self.spec = environment.session, environment.spec
+        self.provider = environment.provider
+
+
+class Feature(Part):
+    """Its methods are called in this order, and on the features in the order of `_features`."""
+
+    def fingerprints(self) -> dict[str, str]:
+        """Names for what it is made from. A changed one makes a new environment."""
+        return {}
+
+    def check(self) -> None:
+        """Raise what could not be honoured. The last environment is still there."""
+
+    def prepare(self) -> None:
+        """Make the choices for a new environment, and note them in the record."""
+
+    def contribute(self, plan: Plan) -> None:
+        """Add to the Plan, and make what that mounts. Also called before a restart."""
+
+    def created(self, plan: Plan) -> None:
+        """A new environment runs, and commands can enter it."""
+
+    def refresh(self) -> str | None:
+        """Repair what can go wrong while the environment runs: be quick. If that takes a restart,
+        return why, to complete "the environment …"."""
+        return None
+
+    def conditions(self) -> Iterator[str]:
+        """Shell tests for a launcher, which hold while `refresh` has nothing to do."""
+        return iter(())
+
+    def remove(self, keep: Keep) -> None:
+        """The environment is gone."""
+
+    def restart_for(self, folder: str) -> str | None:
+        """`refresh`'s answer when a mounted folder was deleted. Nobody's work is cut off for it."""
+        if not self.session.open_panes() and self.provider.is_idle():
+            return f"lost {folder}, which was deleted on the host"
+        output.warn(
+            f"{folder} was deleted on the host, so the session has an empty, dead folder.\n"
+            "It comes back at the first command after all else inside has ended."
+        )
+        return None
+
+
+class Workspace(Feature, ABC):
+    """The feature that gives an environment the worktree."""
+
+    @abstractmethod
+    def inspect(self, seen: Observation) -> Observation:
+        """`seen` is what the provider says."""
+
+    @abstractmethod
+    def save_work(self, keep: Keep) -> None:
+        """The environment is about to be destroyed. Raise if work would be lost."""
+
+    @abstractmethod
+    def before_turn_commit(self) -> None:
+        """spwn is about to run git in the worktree."""
+
+    def place_mounts(self, plan: Plan, worktree: str) -> None:
+        """Add the config's mounts. Those in the workspace go where the worktree is inside."""
+        for mount in self.spec.mounts:
+            for root in filter(None, (self.session.repo.worktree, self.spec.workspace_folder)):
+                if mount.target.startswith(f"{root}/"):
+                    mount = replace(mount, target=worktree + mount.target[len(root) :])
+                    break
+            plan.mount(mount.in_home(plan.system.home))
+
+
+class Entry(Part, ABC):
+    """How commands get in."""
+
+    @abstractmethod
+    def install(self) -> None:
+        """Write the scripts that start a command inside."""
+
+    @abstractmethod
+    def launcher(self) -> str:
+        """The text of the script that the prefix names."""
+
+    def paused(self, *, for_good: bool = False) -> AbstractContextManager[None]:
+        """Hold off whatever works in the background, while the environment changes."""
+        return nullcontext()
+
+    def resume(self) -> None:
+        """The environment runs."""
+
+
+class Environment:
+    def __init__(self, session: Session, spec: Spec | None = None) -> None:
+        self.session, self.spec = session, spec or session.spec
+        self.support = support.of(self.spec)
+        self.provider: Provider = support.load(self.support)(session, self.spec)
+        workspace, entry = _WORKSPACES[self.support.workspace]
+        self.workspace: Workspace = _load(workspace)(self)
+        self.entry: Entry = _load(entry)(self)
+        self.features: list[Feature] = [_load(name)(self) for name in self._features()]
+        self.features.append(self.workspace)
+
+    def _features(self) -> Iterator[str]:
+        spec, has_home = self.spec, self.support.isolates or self.support.workspace == "sync"
+        wanted = {
+            "secrets:Secrets": True,
+            "ports:Ports": support.uses(spec, "ports") or self.session.record.ports,
+            "services:Services": support.uses(spec, "services"),
+            "allow_list:AllowList": support.uses(spec, "network.allow"),
+            "agents.provision:Agents": has_home,
+            "setup_cache:SetupCache": support.uses(spec, "setup.inputs"),
+        }
+        return (f"features.{name}" for name, is_wanted in wanted.items() if is_wanted)
+
+    def resolve(self) -> Resolution:
+        support.require(self.spec)
+        fingerprints, metadata = self.provider.resolve()
+        for feature in self.features:
+            fingerprints = {**fingerprints, **feature.fingerprints()}
+        return Resolution(fingerprints, metadata)
+
+    def check(self) -> None:
+        for feature in self.features:
+            feature.check()
+        self.provider.check()
+
+    def plan(self, *, for_setup: bool = False) -> Plan:
+        plan = Plan(self.provider.system(), for_setup)
+        for feature in self.features:
+            feature.contribute(plan)
+        self.session.state.env = plan.env | plan.command_env
+        return plan
+
+    def create(self) -> None:
+        for feature in self.features:
+            feature.check()
+        with self.entry.paused():
+            self.provider.prepare()
+            self.session.record.shell = self.spec.shell or self.provider.system().shell
+            for feature in self.features:
+                feature.prepare()
+            plan = self.plan()
+            self.provider.create(plan)
+            self.entry.install()
+            self.session.save()
+            for feature in self.features:
+                feature.created(plan)
+        self.entry.resume()
+
+    def inspect(self) -> Observation:
+        return self.workspace.inspect(self.provider.inspect())
+
+    def refresh(self) -> Observation:
+        """For one that runs."""
+        for feature in self.features:
+            if why := feature.refresh():
+                return Observation("stopped", why, needs_restart=True)
+        self.entry.resume()
+        return Observation("running")
+
+    def start(self, *, restart: bool = False) -> None:
+        with self.entry.paused():
+            self.provider.start(self.plan, restart=restart)
+            if (seen := self.inspect()).status == "missing":
+                raise Lost(f"it {seen.why}", "Try again.")
+            self.entry.install()
+            self.session.save()
+        self.refresh()
+
+    def after_steps(self) -> None:
+        self.provider.after_steps()
+        self.entry.install()
+
+    def destroy(self, keep: Keep) -> None:
+        with self.entry.paused(for_good=True):
+            self.workspace.save_work(keep)
+            self.provider.destroy(keep)
+            for feature in reversed(self.features):
+                feature.remove(keep)
+
+
+def _load(name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    return getattr(import_module(f"spwn_env.{module}"), attribute)

@@ -1,0 +1,209 @@
+"""What a provider does. The lifecycle knows the order of things; a provider does each one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from spwn_env.model.finding import Finding
+from spwn_env.model.plan import Plan
+from spwn_env.model.record import RemotePaths
+from spwn_env.model.session import Session
+from spwn_env.model.spec import Spec
+from spwn_env.model.system import REMOTE, Machine, System
+from spwn_env.transports import Transport
+
+Status = Literal["running", "stopped", "missing", "unreachable"]
+# What outlives an environment: its services' and private volumes, and with "all" a synced copy too.
+Keep = Literal["nothing", "volumes", "all"]
+
+
+class Observation(NamedTuple):
+    status: Status
+    why: str = ""  # completes "the environment …", such as "was killed for lack of memory"
+    needs_restart: bool = False  # even if it is running
+
+
+class Resolution(NamedTuple):
+    fingerprints: Mapping[str, str] = {}  # such as {"image": id}
+    image_metadata: str = ""  # the image's devcontainer.metadata label, to merge into the Spec
+
+
+class Usage(NamedTuple):
+    cpu_percent: float
+    memory_bytes: int
+
+
+class Leftover(NamedTuple):
+    what: str
+    remove: Callable[[], object]  # returns False, or raises, if it turns out to be needed
+    is_cache: bool = False
+
+
+class Provider(ABC):
+    """Works on `session.record`, under the session's lock but for `inspect`.
+
+    Any method may be killed half-way and called again. One that cannot reach the engine or the
+    machine raises Unreachable within ten seconds.
+    """
+
+    def __init__(self, session: Session, spec: Spec) -> None:
+        self.session, self.spec = session, spec
+
+    @property
+    def machine(self) -> Machine:
+        return REMOTE
+
+    @abstractmethod
+    def resolve(self) -> Resolution:
+        """Pin where the environment is to live, and get its image. It destroys nothing: the last
+        environment may still be running. A revival does not call this."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise what `prepare` or `create` would refuse, without saving the record."""
+
+    def prepare(self) -> None:  # noqa: B027
+        """Do what it takes to know `system`."""
+
+    @abstractmethod
+    def system(self) -> System: ...
+
+    def create(self, plan: Plan) -> None:  # noqa: B027
+        """Make and start the environment."""
+
+    @abstractmethod
+    def inspect(self) -> Observation:
+        """Anything that `start` would repair, a lost service too, counts as `stopped`."""
+
+    def start(self, plan: Callable[[], Plan], *, restart: bool) -> None:  # noqa: B027
+        """Bring back a `stopped` environment, or raise Lost."""
+
+    @abstractmethod
+    def destroy(self, keep: Keep) -> None:
+        """Remove whatever exists."""
+
+    def after_steps(self) -> None:  # noqa: B027
+        """Setup has run. It may have changed `system`, and left files of root's."""
+
+    def ping(self) -> None:  # noqa: B027
+        """Called while a step is silent. Raises Unreachable if that is the engine's doing."""
+
+    def variables(self) -> dict[str, str]:
+        """To set for each command, over those of a login shell."""
+        return {}
+
+    def plain_env(self) -> dict[str, str]:
+        """The variables that a process there starts with."""
+        return {}
+
+    def is_idle(self) -> bool:
+        """Whether no process of the user's runs there."""
+        return True
+
+    def share_secrets(self) -> None:  # noqa: B027
+        """Where a copy of the secrets can outlast the host's reboot, read it and renew it."""
+
+    def reachable_ports(self, names: list[str]) -> list[str] | None:
+        """Those that a port on the host can lead to. None if they are the host's own ports."""
+        return names
+
+    def forwarder(self) -> list[str]:
+        """A command that forwards the record's ports, if they need one. It may run for good, or
+        exit 0 if the connection does the rest."""
+        return []
+
+    def stop_forwarding(self) -> None:  # noqa: B027
+        """Free the ports that a connection still forwards once `forwarder` has ended."""
+
+    def volumes(self) -> list[str]:
+        """The names of the session's data that no other provider can take over."""
+        return []
+
+    def logs(self) -> str:
+        """What runs beside the environment has printed."""
+        return ""
+
+    def usage(self) -> Usage | None:
+        return None
+
+    @classmethod
+    @abstractmethod
+    def diagnose(cls, spec: Spec) -> Iterator[Finding]:
+        """For `doctor`: whether such a session could be made. It changes nothing."""
+
+    @classmethod
+    def leftovers(cls, spec: Spec | None, down: Callable[[Session], bool]) -> Iterator[Leftover]:
+        """For `gc`: what is ours and has no session. `spec` is this repo's, if it is approved."""
+        return iter(())
+
+    @classmethod
+    def recover(cls, session: Session) -> bool:
+        """Set a lost record from a copy that the environment carries."""
+        return False
+
+
+class BindProvider(Provider):
+    """One that can show the host's own worktree."""
+
+    # Each command gets new mounts, so a restart ends no process.
+    restarts_unnoticed = False
+
+    @abstractmethod
+    def direct_entry(self) -> tuple[str, dict[str, str]]:
+        """Its part of a launcher, and that part's variables; see scripts/host/direct.sh."""
+
+    def mount_table(self) -> str:
+        return ""
+
+    def use_snapshot(self, key: str) -> bool:
+        """Have `create` start from the cached setup of this key. False if there is none."""
+        return False
+
+    def make_snapshot(
+        self, key: str, plan: Plan, set_up: Callable[[], None], secrets: Sequence[str]
+    ) -> str | None:
+        """Call `set_up` in an environment of `plan`, and cache the result. If a file then holds
+        one of `secrets`, nothing is cached, and its path is returned."""
+        raise NotImplementedError
+
+    def snapshot_markers(self) -> list[str]:
+        """Files in the cache that are there for as long as what the environment needs of it."""
+        return []
+
+
+class SyncProvider(Provider):
+    """One that can hold a copy of the worktree."""
+
+    copy_outlives_rebuild = True
+    # Whether `inspect` is cheap enough to come before every command.
+    inspects_quickly = False
+
+    @property
+    @abstractmethod
+    def transport(self) -> Transport: ...
+
+    @property
+    def step_transport(self) -> Transport:
+        return self.transport
+
+    @property
+    def cache_transport(self) -> Transport:
+        """One that can write to `RemotePaths.cache`."""
+        return self.transport
+
+    @abstractmethod
+    def remote_paths(self) -> RemotePaths:
+        """Where things go. The user must be able to make them."""
+
+    def reach_copy(self, status: Status) -> bool:
+        """For a last sync with one that is not running. False if its copy is gone."""
+        return False
+
+    def has_ended(self) -> bool:
+        """Whether it was being removed by others, and now has been."""
+        return False
+
+    def describe_copy(self, paths: RemotePaths) -> str:
+        return f"{paths.work} on {self.transport.name}"
+
+    def disconnect(self) -> None:
+        self.transport.disconnect()

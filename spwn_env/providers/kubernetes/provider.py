@@ -1,0 +1,167 @@
+"""A pod for each session, with a copy of the worktree at its own path."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from spwn_env.errors import SpwnEnvError, Unreachable
+from spwn_env.model.finding import Finding
+from spwn_env.model.plan import Plan
+from spwn_env.model.record import RemotePaths
+from spwn_env.model.session import Session
+from spwn_env.model.spec import Spec
+from spwn_env.providers.base import Keep, Leftover, Observation, Resolution, Status
+from spwn_env.providers.kubernetes import gc, manifest, pods
+from spwn_env.providers.remote import RemoteProvider
+from spwn_env.transports.kubectl import Cluster, KubectlTransport, Refused
+from spwn_env.transports.shell import Shell
+from spwn_env.util import output
+
+
+class KubernetesProvider(RemoteProvider):
+    copy_outlives_rebuild = False
+    # A pod that has been told to end still answers, and a command must not start in it.
+    inspects_quickly = True
+
+    @cached_property
+    def transport(self) -> KubectlTransport:
+        return KubectlTransport(self._cluster, self._name, manifest.CONTAINER)
+
+    def resolve(self) -> Resolution:
+        manifest.require_possible(self.spec)
+        state = self.session.state
+        if state.cluster is None:
+            state.cluster = Cluster.chosen(self.spec.kubernetes)
+            # No other machine's session, and none whose record was lost, has a pod of this name.
+            state.pod = f"{self.session.name}-{os.urandom(3).hex()}"
+            # Before the Spec is recorded: a mistyped context must not have to be cleaned up.
+            self._cluster.get("pod", self._name)
+        return Resolution()
+
+    def check(self) -> None:
+        try:
+            _try_pod(self._cluster, self.spec)
+        except Refused as refusal:
+            if "quota" not in refusal.cause:  # the pod that it replaces still counts
+                raise
+
+    def remote_paths(self) -> RemotePaths:
+        return self.session.state.paths or manifest.paths(self.session.repo.worktree)
+
+    def prepare(self) -> None:
+        """A pod mounts nothing of ours, so it needs no Plan, and only it can say what it has."""
+        session = self.session
+        for warning in manifest.warnings(self.spec):
+            output.warn(warning)
+        labels = {**session.labels, manifest.MACHINE: manifest.machine()}
+        notes = {manifest.SESSION: session.id, manifest.REPO: session.repo.main}
+        pod = manifest.pod(self._name, self.spec, self.remote_paths(), labels, notes)
+        pods.create(self._cluster, pod)
+        try:
+            self._note_start()
+        except SpwnEnvError:
+            with suppress(SpwnEnvError):  # left there, it might start later, for nobody
+                pods.remove(self._cluster, self._name)
+            raise
+        with Shell(self.transport) as shell:  # an image's own HOME is often root's
+            entry = os.fsdecode(shell.run("head -n 1 /etc/passwd")).split(":")
+        session.state.user = {"USER": entry[0], "HOME": entry[5]}
+
+    def inspect(self) -> Observation:
+        pod = self._pod()
+        if why := pods.why_gone(pod):
+            return Observation("missing", why)
+        status = pods.container(pod)
+        if (restarts := self._known_restarts()) is None:
+            return Observation("missing", "never started")
+        if pods.is_running(pod) and status["restartCount"] == restarts:
+            return Observation("running")
+        is_oom = pods.last_end(status).get("reason") == "OOMKilled"
+        return Observation("stopped", "was killed for lack of memory" if is_oom else "restarted")
+
+    def start(self, plan: Callable[[], Plan], *, restart: bool) -> None:
+        """The kubelet restarts the container. Only the volume is as it was."""
+        self._note_start()
+        if not self.session.state.user.get("HOME", "").startswith(manifest.VOLUME):
+            self.session.record.done = []  # setup may have filled the image's own home
+
+    def reach_copy(self, status: Status) -> bool:
+        if status == "stopped":
+            self._note_start()
+            return True
+        pod = None if self._known_restarts() is None else self._pod()
+        return bool(pod) and pods.is_running(pod) and not pods.has_lost_its_node(pod)
+
+    def has_ended(self) -> bool:
+        """A pod that is ending may be gone before its last sync is through."""
+        with suppress(Unreachable):
+            is_ending = pods.why_gone(self._pod())
+            return bool(is_ending) and pods.wait_until_gone(self._cluster, self._name)
+        return False
+
+    def destroy(self, keep: Keep) -> None:
+        if self._pod():
+            pods.remove(self._cluster, self._name)
+        self.session.state.restarts = None
+        self.session.save()
+
+    def variables(self) -> dict[str, str]:
+        return {**self.session.state.user, "SHELL": self.session.record.shell}
+
+    def forwarder(self) -> list[str]:
+        ports = {int(there): here for there, here in self.session.record.host_ports.items()}
+        return self.transport.forwarder(ports) if ports else []
+
+    def describe_copy(self, paths: RemotePaths) -> str:
+        return f"{super().describe_copy(paths)}, in {self._cluster}"
+
+    @classmethod
+    def diagnose(cls, spec: Spec) -> Iterator[Finding]:
+        manifest.require_possible(spec)
+        cluster = Cluster.chosen(spec.kubernetes)
+        _try_pod(cluster, spec)
+        rights = [(verb, "") for verb in ("get", "list", "watch", "delete")] + [("create", "exec")]
+        for verb, part in rights + [("create", "portforward")] * bool(spec.ports):
+            if cluster.attempt("auth", "can-i", verb, "pods", f"--subresource={part}").returncode:
+                raise Refused(
+                    f"You may not {verb} {f'pods/{part}'.rstrip('/')} in {cluster}.",
+                    "Ask the cluster's administrator for the role in docs/kubernetes.md.",
+                )
+        message = f"A pod with this config is accepted in {cluster}, at {cluster.server}."
+        yield Finding("remote", "ok", message)
+
+    @classmethod
+    def leftovers(cls, spec: Spec | None, down: Callable[[Session], bool]) -> Iterator[Leftover]:
+        return gc.orphans(spec)
+
+    def _note_start(self) -> None:
+        pod = pods.wait_until_running(self._cluster, self._name)
+        self.session.state.restarts = pods.container(pod)["restartCount"]
+        self.session.save()
+
+    def _known_restarts(self) -> int | None:
+        """As now recorded: a supervisor may have read the record before this pod was made."""
+        stored = Session(self.session.folder)
+        return stored.state.restarts if stored.load() else None
+
+    def _pod(self) -> Any:
+        pod = self._cluster.get("pod", self._name)
+        if pod is None:
+            self._cluster.require_same_server()
+        return pod
+
+    @property
+    def _cluster(self) -> Cluster:
+        assert self.session.state.cluster
+        return Cluster.at(self.session.state.cluster)
+
+    @property
+    def _name(self) -> str:
+        return self.session.state.pod
+
+
+def _try_pod(cluster: Cluster, spec: Spec) -> None:
+    trial = manifest.pod("spwn-env-trial", spec, manifest.paths("/worktree"), {}, {})
+    pods.create(cluster, trial, "--dry-run=server")

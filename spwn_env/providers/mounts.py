@@ -1,0 +1,70 @@
+"""The host's side of an environment's bind mounts."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from spwn_env.errors import SpwnEnvError
+from spwn_env.model.session import Session
+from spwn_env.model.spec import Mount
+from spwn_env.util import files, output
+
+
+def require_source(mount: Mount) -> None:
+    if mount.kind == "bind" and not os.path.exists(mount.source):
+        raise SpwnEnvError(
+            f"{mount.source} is to be mounted, but does not exist.",
+            "Make it, or take it out of `mounts`.",
+        )
+
+
+def make_mount_points(mounts: list[Mount]) -> None:
+    """Make the mount points that lie in other mounts, which an engine would make as root."""
+    for mount in mounts:
+        require_source(mount)
+        around = [outer for outer in mounts if mount.target.startswith(outer.target + "/")]
+        if not around or around[-1].kind != "bind":
+            continue
+        point = Path(os.path.realpath(around[-1].source) + mount.target[len(around[-1].target) :])
+        if os.path.realpath(point) != str(point):
+            raise SpwnEnvError(f"{point} is a link, where a mount is to go.", "Remove the link.")
+        if not point.exists():
+            is_file = mount.kind == "bind" and not os.path.isdir(mount.source)
+            (point.parent if is_file else point).mkdir(parents=True, exist_ok=True)
+            if is_file:
+                point.touch()
+
+
+def note_sources(session: Session, mounts: Iterable[Mount]) -> None:
+    sources = (mount.source for mount in mounts if mount.kind == "bind")
+    session.state.sources = {path: files.folder_id(path) for path in sources}
+
+
+@contextmanager
+def stand_ins(session: Session, needed: dict[str, str], current: Iterable[Mount]) -> Iterator[None]:
+    """An engine starts no container that lacks one of its `needed` sources, which are by target.
+    So put something there for that moment: a link to what now goes to the same target, such as a
+    newer agent, or else an empty one."""
+    by_target, noted = {mount.target: mount.source for mount in current}, session.state.sources
+    with ExitStack() as undo:
+        for target, source in needed.items():
+            if os.path.lexists(path := Path(source)):
+                continue
+            for parent in reversed([each for each in path.parents if not each.exists()]):
+                parent.mkdir()
+                undo.callback(_remove, parent)
+            if os.path.exists(successor := by_target.get(target, "")):
+                path.symlink_to(successor)
+            else:
+                path.mkdir() if noted.get(source, not path.suffix) else path.touch()
+            undo.callback(_remove, path)
+            if any(each.source == source for each in session.spec.mounts):
+                output.warn(f"{source} is gone, so its mount is empty until it is back.")
+        yield
+        noted |= {path: files.folder_id(path) for path, was in noted.items() if was}
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()

@@ -1,0 +1,165 @@
+"""What each provider supports. `config`, the errors, the warnings and the docs all read this."""
+
+from collections.abc import Callable, Iterator, Mapping
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
+
+from spwn_env.errors import UsageError
+from spwn_env.model.spec import Spec
+
+if TYPE_CHECKING:
+    from spwn_env.providers.base import Provider
+
+
+class Setting(NamedTuple):
+    verb: str  # completes "the provider cannot … `key`"
+    is_set: Callable[[Spec], object]
+
+
+SETTINGS = {
+    "image": Setting("use an", lambda spec: spec.image),
+    "dockerfile": Setting("build a", lambda spec: spec.build),
+    "features": Setting("add devcontainer", lambda spec: spec.features),
+    "runArgs": Setting("use", lambda spec: spec.run_args),
+    "overrideCommand": Setting("use", lambda spec: spec.entrypoints or not spec.override_command),
+    "user": Setting("set", lambda spec: spec.user),
+    "mounts": Setting("use", lambda spec: any(each.kind == "bind" for each in spec.mounts)),
+    "volumes": Setting("mount", lambda spec: any(each.kind != "bind" for each in spec.mounts)),
+    "ports": Setting("forward", lambda spec: spec.ports or (spec.services and spec.services.ports)),
+    "services": Setting("run", lambda spec: spec.services),
+    "setup.inputs": Setting("cache by", lambda spec: spec.cache),
+    "network.allow": Setting("enforce", lambda spec: spec.allow is not None),
+    "limits.memory": Setting("enforce", lambda spec: spec.limits.memory),
+    "limits.cpus": Setting("enforce", lambda spec: spec.limits.cpus),
+    "limits.pids": Setting("enforce", lambda spec: spec.limits.pids),
+    "local.sandbox": Setting("enforce", lambda spec: spec.sandbox),
+    "workspace": Setting("sync the", lambda spec: spec.workspace == "sync"),
+}
+
+
+class Support(NamedTuple):
+    """A setting works unless it is `ignored`, with a warning, or `refused`. A restriction that
+    cannot be enforced is always refused."""
+
+    implementation: str  # a module below providers/, and its class
+    ignored: tuple[str, ...] = ()
+    refused: Mapping[str, str] = {}  # a setting -> the remedy
+    workspace: str = "bind"
+    has_container: bool = True  # else the repo's commands would change a real machine
+    isolates: bool = True
+    is_remote: bool = False
+    ssh: str = ""  # "needed" or "optional": whether `ssh.host` says where it is
+    permission: str = ""  # what a repo asks by choosing it. Stored in approvals: never reword it
+
+
+_DOCKER = 'Take it out, or use provider = "docker".'
+_LOCAL = 'Take it out, or set provider = "local".'
+PUSH = 'Build the image, push it where the cluster can pull it, and set image = "…".'
+_OF_CONTAINERS = ("image", "dockerfile", "features", "runArgs", "overrideCommand", "user")
+_OF_AN_ENGINE = (*_OF_CONTAINERS, "volumes", "services", "setup.inputs")
+_LIMITS = ("network.allow", "limits.memory", "limits.cpus")
+
+_docker = Support("docker.provider:DockerProvider", (), {"local.sandbox": _LOCAL}, ssh="optional")
+_local = Support(
+    "process.local:LocalProvider",
+    (*_OF_AN_ENGINE, "mounts", "ports"),
+    dict.fromkeys([*_LIMITS, "limits.pids", "workspace"], _DOCKER),
+    has_container=False,
+    isolates=False,
+    permission="run the session on this machine, with no container",
+)
+# By provider, or by "provider, mode".
+TABLE = {
+    "docker": _docker,
+    "docker, sync": _docker._replace(ignored=("setup.inputs",), workspace="sync"),
+    "local": _local,
+    "local, sandbox": _local._replace(
+        implementation="process.sandbox:SandboxProvider",
+        ignored=(*_OF_AN_ENGINE, "ports"),
+        refused=dict.fromkeys([*_LIMITS, "workspace"], _DOCKER),
+        isolates=True,
+    ),
+    "ssh": Support(
+        "process.ssh:SshProvider",
+        (*_OF_AN_ENGINE, "mounts"),
+        dict.fromkeys(
+            [*_LIMITS, "limits.pids", "local.sandbox"],
+            'With provider = "docker", the session runs in a container on that machine.',
+        ),
+        workspace="sync",
+        has_container=False,
+        isolates=False,
+        is_remote=True,
+        ssh="needed",
+        permission="run the session on another machine, over SSH",
+    ),
+    "kubernetes": Support(
+        "kubernetes.provider:KubernetesProvider",
+        ("runArgs", "overrideCommand", "volumes", "setup.inputs"),
+        {
+            "services": "Deploy them in the cluster, and name them in `env`.",
+            "dockerfile": PUSH,
+            "features": PUSH,
+            "network.allow": "Take it out, and give pods labelled spwn-env.owner a NetworkPolicy.",
+            "limits.pids": "Take it out. A node sets that for all its pods, as podPidsLimit.",
+            "local.sandbox": _LOCAL,
+            "mounts": "Use `copy` for files of the repo, and `pass_env` for secrets.",
+        },
+        workspace="sync",
+        is_remote=True,
+        permission="run the session in a Kubernetes cluster",
+    ),
+}
+NAMES = tuple(name for name in TABLE if "," not in name)
+# The settings that say where a session goes: who reads each, and its line in approvals.
+DESTINATIONS = {
+    "ssh.host": (("ssh", "docker"), "connect to the SSH host"),
+    "kubernetes.context": (("kubernetes",), "use the Kubernetes context"),
+    "kubernetes.namespace": (("kubernetes",), "use the Kubernetes namespace"),
+}
+
+
+def of(spec: Spec) -> Support:
+    modes = {"sync": spec.workspace == "sync" or spec.ssh, "sandbox": spec.sandbox}
+    names = [f"{spec.provider}, {mode}" for mode, is_on in modes.items() if is_on]
+    return next(TABLE[name] for name in (*names, spec.provider) if name in TABLE)
+
+
+def uses(spec: Spec, key: str) -> bool:
+    return bool(SETTINGS[key].is_set(spec)) and key not in of(spec).ignored
+
+
+def refusals(spec: Spec) -> Iterator[UsageError]:
+    for key, remedy in of(spec).refused.items():
+        if SETTINGS[key].is_set(spec):
+            cause = f"The {spec.provider} provider cannot {SETTINGS[key].verb} `{key}`."
+            yield UsageError(cause, remedy)
+
+
+def require(spec: Spec) -> None:
+    for refusal in refusals(spec):
+        raise refusal
+
+
+def warnings(spec: Spec) -> Iterator[str]:
+    support = of(spec)
+    mode = ' with workspace = "sync"' if support.workspace != TABLE[spec.provider].workspace else ""
+    for key in support.ignored:
+        if SETTINGS[key].is_set(spec):
+            yield f"The {spec.provider} provider does not use `{key}`{mode}."
+
+
+def load(support: Support) -> "type[Provider]":
+    module, _, name = support.implementation.partition(":")
+    found: type[Provider] = getattr(import_module(f"{__package__}.{module}"), name)
+    return found
+
+
+def load_all() -> "list[type[Provider]]":
+    return [load(TABLE[name]) for name in NAMES]
+
+
+def remove_example_container(name: str) -> bool:
+    """Remove a container that spwn's example hook made."""
+    removed: bool = import_module(f"{__package__}.docker.shell_example").remove(name)
+    return removed

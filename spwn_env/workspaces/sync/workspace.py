@@ -1,0 +1,94 @@
+"""The `sync` workspace: the environment has a copy of the worktree, which we keep in step."""
+
+import re
+from contextlib import suppress
+from shlex import quote
+
+from spwn_env.environment import Workspace
+from spwn_env.errors import SpwnEnvError, Unreachable, UsageError, explain
+from spwn_env.model import notices
+from spwn_env.model.plan import Plan
+from spwn_env.providers.base import Keep, Observation, SyncProvider
+from spwn_env.transports.shell import Shell
+from spwn_env.util import process
+
+
+class SyncWorkspace(Workspace):
+    provider: SyncProvider
+
+    def check(self) -> None:
+        """An older git ignores the variables with which the sync turns off hooks and filters."""
+        git = process.require("git", "Install git.")
+        printed = process.run([git, "--version"], timeout=10).stdout
+        if [int(number) for number in re.findall(rb"\d+", printed)[:2]] < [2, 32]:
+            raise UsageError("The sync needs git 2.32 or later on this machine.", "Upgrade git.")
+
+    def prepare(self) -> None:
+        state = self.session.state
+        state.paths = state.paths or self.provider.remote_paths()
+        self.session.save()
+
+    def contribute(self, plan: Plan) -> None:
+        plan.copy = paths = self.session.paths
+        plan.worktree = paths.work
+        self.place_mounts(plan, paths.work)
+
+    def created(self, plan: Plan) -> None:
+        from spwn_env.workspaces.sync.connection import Connection
+
+        with Connection(self.provider) as connection:
+            connection.forget_lost_files()
+            connection.sync()
+
+    def inspect(self, seen: Observation) -> Observation:
+        paths, transport = self.session.state.paths, self.provider.transport
+        if seen.status != "running":
+            return seen
+        with Shell(transport) as shell:
+            made = paths and shell.run(f"[ ! -f {quote(paths.scripts)}/env.sh ] || echo yes")
+        return seen if made else Observation("missing", f"is gone from {transport.name}")
+
+    def before_turn_commit(self) -> None:
+        from spwn_env.workspaces.sync.connection import Connection, Gone
+
+        if self.session.record.stage == "created" and self.provider.inspect().status == "running":
+            with suppress(Gone), Connection(self.provider) as connection:
+                connection.sync()
+            notices.show(self.session)
+
+    def save_work(self, keep: Keep) -> None:
+        """End the session's processes, and sync a last time."""
+        if self.session.state.paths is None:
+            return
+        provider = self.provider
+        copy_stays = keep == "all" and provider.copy_outlives_rebuild
+        try:
+            status = provider.inspect().status
+            if status == "running" or (not copy_stays and provider.reach_copy(status)):
+                from spwn_env.workspaces.sync.connection import Connection
+
+                with Connection(provider) as connection:
+                    connection.retire(forget_the_past=keep != "all")
+        except (SpwnEnvError, OSError) as error:
+            if not (copy_stays or (isinstance(error, Unreachable) and provider.has_ended())):
+                provider.disconnect()
+                raise self._refusal(error) from None
+        finally:
+            notices.show(self.session)
+
+    def remove(self, keep: Keep) -> None:
+        self.provider.disconnect()
+        if keep != "all" and self.session.state.paths:
+            self.session.state.paths = None
+            self.session.save()
+
+    def _refusal(self, error: SpwnEnvError | OSError) -> SpwnEnvError:
+        session, failure = self.session, explain(error)
+        again = f"`spwn-env down {quote(session.id)}`"
+        where = self.provider.describe_copy(session.paths)
+        cause = f"{failure.cause}\nThe copy may hold work that is not here, so it stays: {where}."
+        if isinstance(error, Unreachable):
+            remedy = f"Run {again} when it answers. If it never will, delete {session.folder}."
+            return Unreachable(cause, remedy)
+        remedy = f"{failure.remedy} Or take what you need and delete the copy. Then run {again}."
+        return SpwnEnvError(cause, remedy)
