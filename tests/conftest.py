@@ -1,3 +1,4 @@
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.fixtures"]

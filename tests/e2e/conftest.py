@@ -1,12 +1,9 @@
 import os
-import signal
 
 import pytest
 
 from tests.support import lab
 from tests.support.model_api import ModelApi
-from tests.support.spwn import Spwn
-from tests.support.user import User, remove_folder, scratch_folder
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -15,45 +12,6 @@ def ordinary_user():
         lab.missing(
             "root hides faults of ownership: use `make test`, or `tests/lab/lab run pytest`"
         )
-
-
-@pytest.fixture(scope="session", autouse=True)
-def interruptible():
-    """Under `make test &`, every program that a test starts would ignore Ctrl-C."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-@pytest.fixture(scope="session")
-def shared_cache():
-    """One XDG_CACHE_HOME for each worker, since the first use of an image takes a moment."""
-    folder = scratch_folder()
-    yield folder
-    remove_folder(folder)
-
-
-@pytest.fixture
-def user(shared_cache):
-    with User(shared_cache) as user:
-        yield user
-
-
-@pytest.fixture
-def new_user():
-    """A user whose cache is empty, and theirs alone."""
-    with User() as user:
-        yield user
-
-
-@pytest.fixture(scope="module")
-def module_user(shared_cache):
-    """For an environment that a module's tests share."""
-    with User(shared_cache) as user:
-        yield user
-
-
-@pytest.fixture
-def spwn(user):
-    return Spwn(user)
 
 
 @pytest.fixture(scope="session")

@@ -10,9 +10,9 @@ import pytest
 from spwn_env.model.spec import Kubernetes
 from spwn_env.providers.kubernetes import pods
 from spwn_env.transports.kubectl import Cluster, KubectlTransport
-from tests.e2e.test_sync import *  # noqa: F403
 from tests.support import lab
 from tests.support.cluster import IMAGE
+from tests.unit.test_sync import *  # noqa: F403
 
 # It brings a link of its own.
 del test_random_edits_on_both_sides_over_a_failing_link_are_never_lost  # noqa: F821
