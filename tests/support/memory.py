@@ -1,0 +1,128 @@
+"""A provider whose environments are entries in a dict, and which fails on request."""
+
+import os
+import tempfile
+from dataclasses import dataclass, field
+from unittest import mock
+
+import pytest
+
+from spwn_env.features import secrets, steps
+from spwn_env.model.system import Machine, System
+from spwn_env.providers import support
+from spwn_env.providers.base import BindProvider, Observation, Resolution
+
+
+class Killed(BaseException):
+    """As near to SIGKILL as one process gets: no `except Exception` sees it."""
+
+
+@dataclass
+class Box:
+    image: str
+    status: str = "running"
+    steps: list = field(default_factory=list)
+
+
+class World:
+    """What exists, by provider. `before` and `after` are told of each call, and may raise."""
+
+    def __init__(self):
+        self.boxes, self.volumes, self.calls = {}, {}, []
+        self.heal()
+
+    def heal(self):
+        self.before = self.after = lambda name: None
+
+    def call(self, name, action=lambda: None):
+        self.calls.append(name)
+        self.before(name)
+        result = action()
+        self.after(name)
+        return result
+
+
+class MemoryProvider(BindProvider):
+    world: World
+    machine = Machine(is_local=True, can_mount=True, same_kernel=True)
+
+    @property
+    def box(self):
+        return self.world.boxes.get(self.spec.provider)
+
+    def resolve(self):
+        return self.world.call("resolve", lambda: Resolution({"image": self.spec.image}))
+
+    def check(self):
+        self.world.call("check")
+
+    def prepare(self):
+        self.world.call("prepare")
+
+    def system(self):
+        return System("user", "/home/user", "/bin/sh")
+
+    def create(self, plan):
+        def make():
+            assert self.box is None, "the last environment is still there"
+            self.world.boxes[self.spec.provider] = Box(self.spec.image)
+            self.world.volumes.setdefault(self.spec.provider, [])
+
+        self.world.call("create", make)
+
+    def inspect(self):
+        status = self.box.status if self.box else "missing"
+        return self.world.call("inspect", lambda: Observation(status))
+
+    def start(self, plan, *, restart):
+        self.world.call("start", lambda: setattr(self.box, "status", "running"))
+
+    def destroy(self, keep):
+        def remove():
+            self.world.boxes.pop(self.spec.provider, None)
+            if keep == "nothing":
+                self.world.volumes.pop(self.spec.provider, None)
+
+        self.world.call("destroy", remove)
+
+    def volumes(self):
+        return self.world.call("volumes", lambda: self.world.volumes.get(self.spec.provider, []))
+
+    def after_steps(self):
+        self.world.call("after_steps")
+
+    def run_step(self, step):
+        assert self.box.status == "running"
+        self.world.call("step", lambda: self.box.steps.append(step.name))
+
+    def direct_entry(self):
+        return "host/local.sh", {}
+
+    @classmethod
+    def diagnose(cls, spec):
+        return iter(())
+
+
+@pytest.fixture
+def bare_host(checkout, monkeypatch):
+    """None of the variables of whoever runs the tests, and a secret store of the test's own."""
+    monkeypatch.setattr(secrets, "STORE", checkout.home / "store")
+    with mock.patch.dict(os.environ, {n: os.environ[n] for n in ("HOME", "PATH")}, clear=True):
+        yield
+
+
+@pytest.fixture
+def world(bare_host, monkeypatch):
+    """The providers "docker" and "local" are both in memory."""
+    world = World()
+    monkeypatch.setattr(MemoryProvider, "world", world, raising=False)
+    for name in ("docker", "local"):
+        monkeypatch.setitem(support.TABLE, name, support.Support("memory", isolates=False))
+    monkeypatch.setattr(support, "load", lambda _: MemoryProvider)
+    monkeypatch.setattr(steps, "run_inside", lambda env, step: env.provider.run_step(step))
+    # Replacing a file on a disk takes most of the time of an `up` that has no engine.
+    with tempfile.TemporaryDirectory(
+        dir="/dev/shm" if os.path.isdir("/dev/shm") else None
+    ) as state:
+        os.environ["XDG_STATE_HOME"] = state
+        yield world

@@ -1,0 +1,220 @@
+"""The lifecycle, on a provider that fails at each of its calls in turn."""
+
+import itertools
+from contextlib import suppress
+
+import pytest
+
+from spwn_env import lifecycle, scripts
+from spwn_env.errors import Lost, SetupFailed, SpwnEnvError, Unreachable, UsageError
+from spwn_env.model.record import Request
+from spwn_env.model.session import Session
+from spwn_env.util import files
+from tests.support.memory import Killed
+
+
+class Driver:
+    """Each command reads the session from the disk, as a new process would."""
+
+    def __init__(self, checkout, world):
+        self.checkout, self.world = checkout, world
+
+    @property
+    def session(self):
+        return Session.named("one")
+
+    def configure(self, provider="docker", image="old"):
+        self.wanted = {provider: (image, "running")}
+        self.checkout.env_toml(f'provider = "{provider}"\nimage = "{image}"\nsetup.run = "make"')
+
+    def up(self, **options):
+        request = Request(str(self.checkout.worktree))
+        lifecycle.up(self.session, request, ask=lambda _: True, **options)
+
+    def revive(self):
+        lifecycle.revive(self.session)
+
+    def down(self):
+        lifecycle.down(self.session)
+
+    def arrange(self, scenario):
+        """Start afresh, and return the command to be tried."""
+        self.world.__init__()
+        files.remove_tree(self.session.folder)
+        self.configure()
+        if scenario != "first up":
+            self.up()
+        if scenario == "revive stopped":
+            self.world.boxes["docker"].status = "stopped"
+        elif scenario == "revive lost":
+            self.world.boxes.clear()
+        elif scenario == "config change":
+            self.configure(image="new")
+        elif scenario == "provider change":
+            self.configure(provider="local")
+        self.world.calls.clear()
+        return {"revive": self.revive, "down": self.down}.get(scenario.split()[0], self.up)
+
+    @property
+    def existing(self):
+        return {name: (box.image, box.status) for name, box in self.world.boxes.items()}
+
+    @property
+    def lets_panes_in(self):
+        return scripts.source("host/direct.sh") in self.session.launcher.read_text()
+
+    def assert_ready(self):
+        assert self.existing == self.wanted
+        assert self.world.volumes.keys() == self.wanted.keys()
+        assert all(box.steps for box in self.world.boxes.values())
+        assert self.lets_panes_in
+
+    def assert_gone(self):
+        assert (self.world.boxes, self.world.volumes) == ({}, {})
+        assert not self.session.folder.exists()
+
+
+@pytest.fixture
+def driver(checkout, world):
+    return Driver(checkout, world)
+
+
+SCENARIOS = [
+    "first up",
+    "revive stopped",
+    "revive lost",
+    "config change",
+    "provider change",
+    "down",
+]
+# When the call fails, and with what.
+FAULTS = {
+    "refused": ("before", SpwnEnvError),
+    "killed before": ("before", Killed),
+    "killed after": ("after", Killed),
+}
+
+
+def failing(error, when):
+    def hook(name):
+        if when(name):
+            raise error("It failed.", "Try again.")
+
+    return hook
+
+
+def interruptions(driver, scenario, moment, error):
+    """Yields the scenario's command each time that it has failed, one call later than before."""
+    world = driver.world
+    for number in itertools.count(1):
+        command = driver.arrange(scenario)
+        # What is dead or out of reach stays so, even for a `finally`.
+        last = number if error is SpwnEnvError else 1000
+        setattr(
+            world, moment, failing(error, lambda _, a=number, b=last: a <= len(world.calls) <= b)
+        )
+        with suppress(error):
+            command()
+        if len(world.calls) < number:
+            assert number > 1
+            return
+        print(f"after {world.calls[:number]}")  # shown if the test fails
+        world.heal()
+        yield command
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_the_next_run_finishes_the_job(driver, scenario, fault):
+    for command in interruptions(driver, scenario, *FAULTS[fault]):
+        if driver.lets_panes_in:
+            assert all(box.steps for box in driver.world.boxes.values()), "a pane skips setup"
+        command()
+        driver.assert_gone() if scenario == "down" else driver.assert_ready()
+
+
+@pytest.mark.parametrize("scenario", ["first up", "config change", "provider change"])
+def test_down_after_a_kill_leaves_nothing(driver, scenario):
+    for _ in interruptions(driver, scenario, "after", Killed):
+        driver.down()
+        driver.assert_gone()
+
+
+@pytest.mark.parametrize("scenario", ["first up", "config change", "provider change"])
+def test_a_pane_after_a_kill_gets_one_whole_environment(driver, scenario):
+    for _ in interruptions(driver, scenario, "after", Killed):
+        lifecycle.revive(driver.session, ask=lambda _: True)
+        (box,) = driver.world.boxes.values()
+        assert box.status == "running" and box.steps and driver.lets_panes_in
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_an_engine_that_goes_away_is_not_forgotten(driver, scenario):
+    for command in interruptions(driver, scenario, "before", Unreachable):
+        assert driver.session.load()
+        command()
+        driver.assert_gone() if scenario == "down" else driver.assert_ready()
+
+
+@pytest.mark.parametrize("command", ["up", "revive"])
+@pytest.mark.parametrize("how", ["raises", "reports"])
+def test_unreachable_creates_and_destroys_nothing(driver, world, command, how):
+    driver.arrange("healthy")
+    record = driver.session.record_path.read_bytes()
+    if how == "raises":
+        world.before = failing(Unreachable, lambda name: name == "inspect")
+    else:
+        world.boxes["docker"].status = "unreachable"
+    with pytest.raises(Unreachable):
+        getattr(driver, command)()
+    assert set(world.calls) <= {"resolve", "inspect"}
+    assert driver.session.record_path.read_bytes() == record
+
+
+@pytest.mark.parametrize("call", ["resolve", "check"])
+@pytest.mark.parametrize("scenario", ["config change", "provider change"])
+def test_a_refusal_destroys_nothing(driver, world, scenario, call):
+    driver.arrange(scenario)
+    record = driver.session.record_path.read_bytes()
+    world.before = failing(UsageError, lambda name: name == call)
+    with pytest.raises(UsageError):
+        driver.up()
+    assert driver.existing == {"docker": ("old", "running")} and driver.lets_panes_in
+    assert driver.session.record_path.read_bytes() == record
+
+
+def test_data_outlives_a_new_config_and_stops_a_new_provider(driver, world):
+    driver.arrange("config change")
+    world.volumes["docker"].append("rows")
+    driver.up()
+    driver.configure(provider="local")
+    with pytest.raises(UsageError, match="rows"):
+        driver.up()
+    assert driver.existing == {"docker": ("new", "running")}
+    driver.up(rebuild=True)
+    driver.assert_ready()
+
+
+def test_a_healthy_up_only_looks(driver, world):
+    driver.arrange("healthy")()
+    assert world.calls == ["resolve", "inspect"]
+
+
+def test_one_that_will_not_start_is_replaced(driver, world):
+    driver.arrange("revive stopped")
+    old, world.before = world.boxes["docker"], failing(Lost, lambda name: name == "start")
+    driver.revive()
+    driver.assert_ready()
+    assert world.boxes["docker"] is not old
+
+
+def test_failed_setup_is_tried_again_in_the_same_environment(driver, world):
+    driver.arrange("first up")
+    world.before = failing(SetupFailed, lambda name: name == "step")
+    with pytest.raises(SetupFailed):
+        driver.up()
+    assert scripts.source("host/unfinished.sh") in driver.session.launcher.read_text()
+    world.heal()
+    driver.revive()
+    driver.assert_ready()
+    assert world.calls.count("create") == 1
