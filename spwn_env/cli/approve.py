@@ -27,16 +27,16 @@ def run(args: argparse.Namespace) -> int:
     loaded = config.load(repo, preview=True)
     for warning in loaded.warnings:
         output.warn(warning)
-    asks = list(dict.fromkeys([*approval.pending(repo, loaded.spec), *approval.waiting(repo)]))
-    if not asks:
+    permissions = approval.outstanding(repo, loaded.spec)
+    if not permissions:
         print("Nothing is waiting for approval.")
         return 0
-    print(output.harmless(approval.describe(repo, asks)), flush=True)
+    print(output.harmless(approval.describe(repo, permissions)), flush=True)
     if not (args.yes or _user_agrees()):
         raise SpwnEnvError(
             "Nothing was approved.", "To allow it, answer yes on a terminal, or add --yes."
         )
-    approval.grant(repo, asks)
+    approval.grant(repo, permissions)
     print("Approved for this repo and all of its worktrees.")
     return 0
 

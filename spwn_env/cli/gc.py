@@ -75,7 +75,7 @@ def _old_agent_builds() -> Iterator[Leftover]:
 def _why_dead(session: Session) -> str | None:
     if session.open_panes() or _is_locked(session):
         return None
-    if not (status.load(session)):
+    if not status.load(session):
         return None if session.launcher.exists() else "it was never made"
     if not os.path.isdir(session.record.request.folder):
         return "its worktree is gone"

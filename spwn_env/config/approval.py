@@ -13,7 +13,7 @@ from spwn_env.model.spec import Spec
 from spwn_env.util import files
 
 VERSION = 1
-# The starts of the asks that `approve` cannot learn from the config files.
+# The starts of the permissions that `approve` cannot learn from the config files.
 OF_IMAGE, _OF_LINK = "let the image ", "follow the new link "
 
 _SCRIPTS = (
@@ -38,7 +38,7 @@ class Consent(msgspec.Struct):
     version: int
     repo: str
     approved: list[str] = []
-    # By worktree, the asks of an image or of a new link that stopped its last start.
+    # By worktree, the permissions for an image or a new link that stopped its last start.
     waiting: dict[str, list[str]] = {}
 
 
@@ -58,15 +58,19 @@ def require(repo: Repo, spec: Spec, ask: Callable[[str], bool] | None) -> None:
 
 def pending(repo: Repo, spec: Spec) -> list[str]:
     """What is asked and not yet approved. A session can change the files under a recorded Spec."""
-    asks = [*spec.asks, *_host_scripts(repo, spec), *_swapped_for_links(spec)]
-    approved = _read(repo).approved if asks else []
-    return [line for line in asks if line not in approved]
+    needed = [*spec.asks, *_host_scripts(repo, spec), *_swapped_for_links(spec)]
+    approved = _read(repo).approved if needed else []
+    return [line for line in needed if line not in approved]
 
 
 def waiting(repo: Repo) -> list[str]:
     consent = _read(repo)
-    lines = (line for path, asks in consent.waiting.items() if os.path.isdir(path) for line in asks)
+    lines = (line for path, some in consent.waiting.items() if os.path.isdir(path) for line in some)
     return [line for line in lines if line not in consent.approved]
+
+
+def outstanding(repo: Repo, spec: Spec) -> list[str]:
+    return list(dict.fromkeys([*pending(repo, spec), *waiting(repo)]))
 
 
 def grant(repo: Repo, lines: Iterable[str]) -> None:
@@ -151,6 +155,6 @@ def _update(repo: Repo, approved: Iterable[str] = (), waiting: Iterable[str] = (
         consent.approved = list(dict.fromkeys([*consent.approved, *approved]))
         kept = consent.waiting | {repo.worktree: list(waiting)}
         consent.waiting = {
-            path: asks for path, asks in kept.items() if asks and os.path.isdir(path)
+            path: some for path, some in kept.items() if some and os.path.isdir(path)
         }
         files.write_atomically(_path(repo), msgspec.json.encode(consent))

@@ -73,7 +73,7 @@ def read(builder: SpecBuilder, path: str, copies: tuple[str, ...]) -> None:
 
 
 def _open(builder: SpecBuilder, path: str) -> Document:
-    builder.asks.extend(permissions.read(builder.repo, path))
+    builder.permissions.extend(permissions.read(builder.repo, path))
     builder.path, builder.text = path, reading.read_text(Path(path))
     document = Document(jsonc.parse(builder.text, path), path, builder.text)
     document.fill(properties.local_variables(builder))
@@ -193,6 +193,6 @@ def _features(builder: SpecBuilder, document: Document, here: str) -> None:
             said = chosen.values() if isinstance(chosen, dict) else [chosen]
             builder.read_host(each for text in said for each in variables.host_names(str(text)))
         if name.startswith("."):
-            builder.asks.extend(permissions.read(builder.repo, os.path.join(here, name)))
+            builder.permissions.extend(permissions.read(builder.repo, os.path.join(here, name)))
     order = document.take("overrideFeatureInstallOrder", many(values.word))
     builder.features = Features(options, order or ()) if options else None

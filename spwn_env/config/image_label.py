@@ -31,7 +31,7 @@ def merge(spec: Spec, repo: Repo, label: str) -> Spec:
             builder.entrypoints.append(variables.expand_host(line, {}))
         remote_user = builder.settings.get("user") if entry.get("remoteUser") else remote_user
 
-    mounts, mount_asks = settle_mounts(builder, spec.mounts)
+    mounts, of_mounts = settle_mounts(builder, spec.mounts)
     env, late_env = split_env(
         {
             key.removeprefix("env."): value
@@ -42,7 +42,7 @@ def merge(spec: Spec, repo: Repo, label: str) -> Spec:
     # An image that was built from this very config repeats its commands.
     own = [(step.phase, step.commands) for step in spec.steps]
     steps = (step for step in builder.steps if (step.phase, step.commands) not in own)
-    asks = (line for line in (*builder.asks, *mount_asks) if line not in spec.asks)
+    added = (line for line in (*builder.permissions, *of_mounts) if line not in spec.asks)
     return replace(
         spec,
         user=spec.user or remote_user or builder.settings.get("user"),
@@ -53,5 +53,5 @@ def merge(spec: Spec, repo: Repo, label: str) -> Spec:
         steps=(*steps, *spec.steps),
         run_args=tuple(dict.fromkeys([*builder.run_args, *spec.run_args])),
         entrypoints=(*builder.entrypoints, *spec.entrypoints),
-        asks=tuple(dict.fromkeys([*spec.asks, *(OF_IMAGE + line for line in asks)])),
+        asks=tuple(dict.fromkeys([*spec.asks, *(OF_IMAGE + line for line in added)])),
     )

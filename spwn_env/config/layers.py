@@ -1,4 +1,4 @@
-"""The places that settings come from, and which of them wins."""
+"""Where settings come from, and which of them wins."""
 
 import os
 from collections.abc import Iterable

@@ -38,10 +38,10 @@ def read(
                 "Keep one of them.",
             )
         paths = [layers.located(repo, layers.absolute(each, layer.base)) for each in written]
-        before = len(builder.asks)
+        before = len(builder.permissions)
         compose.read(builder, paths, copies)
         if not any(permissions.in_repo(repo, each) for each in paths) and layer.is_users:
-            del builder.asks[before:]
+            del builder.permissions[before:]
     return builder
 
 
@@ -54,7 +54,7 @@ def merge(spec: Spec, builder: SpecBuilder, settings: Settings, layer: Layer) ->
             if name not in spec.pass_env or settings.layer_of(f"env.{name}") is not layer
         }
     )
-    mounts, mount_asks = settle_mounts(builder, spec.mounts)
+    mounts, of_mounts = settle_mounts(builder, spec.mounts)
     source = settings.layer_of("image", "dockerfile")
     build = builder.build if source is layer else spec.build
     features = builder.features
@@ -70,7 +70,7 @@ def merge(spec: Spec, builder: SpecBuilder, settings: Settings, layer: Layer) ->
         replace(step, cwd=None) if spec.cache and step.cwd == builder.workspace_folder else step
         for step in builder.steps
     )
-    build_asks = permissions.build(builder.repo, build) if build and source is layer else ()
+    of_build = permissions.build(builder.repo, build) if build and source is layer else ()
     return replace(
         spec,
         build=build,
@@ -91,7 +91,7 @@ def merge(spec: Spec, builder: SpecBuilder, settings: Settings, layer: Layer) ->
         override_command=builder.override_command,
         entrypoint=builder.entrypoint,
         command=builder.command,
-        asks=tuple(dict.fromkeys([*spec.asks, *builder.asks, *build_asks, *mount_asks])),
+        asks=tuple(dict.fromkeys([*spec.asks, *builder.permissions, *of_build, *of_mounts])),
     )
 
 
@@ -117,7 +117,10 @@ def split_env(env: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
 def settle_mounts(
     builder: SpecBuilder, stronger: Iterable[Mount]
 ) -> tuple[tuple[Mount, ...], list[str]]:
-    """All mounts, and the asks of the builder's. One in the workspace moves to the worktree."""
+    """All mounts, and the permissions that the builder's need.
+
+    One in the workspace moves to the worktree.
+    """
     alias, mounts = builder.workspace_folder, {}
     for target, mount in builder.mounts.items():
         if alias and target != alias and permissions.within(target, alias):

@@ -120,7 +120,7 @@ def commands_of(value: object) -> tuple[Command, ...]:
 def initialize(builder: SpecBuilder, value: object) -> None:
     commands = []
     for command in commands_of(value):
-        builder.asks.append(permissions.host_command(builder.repo, command))
+        builder.permissions.append(permissions.host_command(builder.repo, command))
         if any(map(variables.host_names, command)):  # the record must not hold their values
             command = ("/bin/sh", "-c", f"exec {' '.join(map(variables.as_shell_word, command))}")
         commands.append(command)

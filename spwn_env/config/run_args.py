@@ -70,7 +70,7 @@ def add(builder: SpecBuilder, flag: str, value: str | None = None) -> None:
     builder.run_args.append(word)
     tightens = flag == "security-opt" and NO_NEW_PRIVILEGES.fullmatch(value or "")
     if flag not in _HARMLESS and not tightens and word not in _OWN_NETWORKS:
-        builder.asks.append(permissions.container_option(word))
+        builder.permissions.append(permissions.container_option(word))
 
 
 def limit(builder: SpecBuilder, flag: str, value: object) -> None:

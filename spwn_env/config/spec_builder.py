@@ -37,7 +37,7 @@ class SpecBuilder:
         self.command: Command | None = None
         self.env_files: list[str] = []
         self.host_names: list[str] = []
-        self.asks: list[str] = []
+        self.permissions: list[str] = []
         self.ignored: list[str] = []
         self.warnings: list[str] = []
 
@@ -57,11 +57,11 @@ class SpecBuilder:
         for name in names:
             self.host_names.append(name)
             if not env_files.is_alias(name):
-                self.asks.append(permissions.variable(name))
+                self.permissions.append(permissions.variable(name))
 
     def now(self, text: str) -> str:
         """Fill in the host's variables, in a path or a name: no place for a secret."""
-        self.asks.extend(map(permissions.variable, variables.host_names(text)))
+        self.permissions.extend(map(permissions.variable, variables.host_names(text)))
         return variables.expand_host(text, os.environ)
 
     def set_env(self, name: str, text: str) -> None:
@@ -75,7 +75,7 @@ class SpecBuilder:
 
     def add_env_file(self, path: str) -> int:
         """Returns the file's number, for its aliases."""
-        self.asks.extend(permissions.read(self.repo, path))
+        self.permissions.extend(permissions.read(self.repo, path))
         if (real := os.path.realpath(path)) not in self.env_files:
             self.env_files.append(real)
         return self.env_files.index(real)

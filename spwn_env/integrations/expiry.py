@@ -19,7 +19,7 @@ _WORKTREE_GRACE = 5.0  # one may be removed only to be added again
 
 
 def ensure() -> None:
-    """Start the watcher unless it runs. Its standard input is the lock that says so."""
+    """Start that process unless it runs. Its standard input is the lock that says so."""
     lock = os.open(files.private_dir(files.state_dir()) / "watcher.lock", os.O_CREAT, 0o600)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -4,10 +4,14 @@ The run holds the lease, and so no event of Wave's, a compaction least of all, e
 """
 
 import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from spwn_env.errors import FAILURES, SpwnEnvError, explain
-from spwn_env.integrations import briefing, protocol, routes, wave_skills
+from spwn_env.integrations import briefing, protocol, routes
 from spwn_env.integrations.protocol import Event
 from spwn_env.util import files
 
@@ -35,6 +39,8 @@ _ADVICE = (
     "Wave has no hook for these, so they still run on this machine: !`cmd` in a skill or command "
     "that you call as /name, and a !cmd that you type in a Wave started without `run`.",
 )
+_INLINE_COMMAND = re.compile(r"!`[^`]+`|```!")
+_NOT_LOADED = "Wave would run them on the user's machine, so the skill was not loaded."
 
 
 def init(root: Path | None, *, remove: bool) -> list[str]:
@@ -101,7 +107,7 @@ def guard(event: Event) -> None:
         starts = [event.cwd, os.environ.get("WAVE_PROJECT_DIR"), route and route.read().home]
         folders = [each for s in starts if s for each in (Path(s), *Path(s).parents)]
         name, arguments = (str(given.get(key) or "") for key in ("skill_name", "args"))
-        wave_skills.refuse_inline_commands(name, arguments, folders)
+        _refuse_inline_commands(name, arguments, folders)
     elif event.is_for(("Bash",)) and not route:
         raise _not_routed()
 
@@ -120,3 +126,38 @@ def _not_routed() -> SpwnEnvError:
 
 
 EVENTS = {"SessionStart": start, protocol.GUARD: guard}
+
+
+def _refuse_inline_commands(name: str, arguments: str, folders: Iterable[Path]) -> None:
+    """Wave runs a skill's inline commands, !`like this`, with the host's /bin/sh.
+
+    `folders` are those in which Wave may have been started.
+    """
+    if _INLINE_COMMAND.search(arguments):  # Wave puts them into the skill's text first
+        raise SpwnEnvError(
+            f"The arguments hold inline shell commands. {_NOT_LOADED}",
+            "Run those with the Bash tool, and pass plain text.",
+        )
+    own_name = name.rpartition(":")[2]
+    named = re.compile(rf"""^\s*name\s*:\s*["']?{re.escape(own_name)}["']?\s*$""", re.MULTILINE)
+    for path in filter(os.path.isfile, _skill_files(folders, of_plugins=":" in name)):
+        with suppress(OSError):
+            text = path.read_text("utf-8", "replace")
+            if (path.parent.name == own_name or named.search(text)) and _INLINE_COMMAND.search(
+                text
+            ):
+                raise SpwnEnvError(
+                    f"The skill {name} has inline shell commands. {_NOT_LOADED}",
+                    f"Read {path}, run the commands that you need with the Bash tool, "
+                    "and follow the rest of it.",
+                )
+
+
+def _skill_files(folders: Iterable[Path], *, of_plugins: bool) -> Iterator[Path]:
+    builtin = Path(os.environ.get("TMPDIR") or "/tmp", "wave-builtin")
+    for root in (*dict.fromkeys(folders), Path.home()):
+        for agent in (".wave", ".claude", ".agents"):
+            with suppress(OSError):
+                yield from (skill / "SKILL.md" for skill in (root / agent / "skills").iterdir())
+    plugins = (Path.home() / ".wave/plugins").rglob("SKILL.md") if of_plugins else ()
+    yield from chain(plugins, builtin.rglob("SKILL.md"))

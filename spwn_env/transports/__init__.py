@@ -17,7 +17,7 @@ _INSTALL = (
 
 
 class Transport(ABC):
-    name: str  # the place, as the user knows it: "devbox"
+    name: str  # of the far side, as the user knows it: "devbox"
     unset: tuple[str, ...] = ()  # variables that would send `argv` somewhere else
 
     @abstractmethod

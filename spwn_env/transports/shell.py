@@ -24,9 +24,9 @@ _CHUNK = 1 << 18
 class ScriptFailed(SpwnEnvError):
     """The link is fine, and what we ran there failed."""
 
-    def __init__(self, place: str, code: int, errors: str) -> None:
+    def __init__(self, name: str, code: int, errors: str) -> None:
         super().__init__(
-            f"A command failed on {place}: {errors.strip()[-1000:] or f'exit code {code}'}",
+            f"A command failed on {name}: {errors.strip()[-1000:] or f'exit code {code}'}",
             "Fix that there, then try again.",
         )
         self.code = code

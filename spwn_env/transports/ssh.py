@@ -110,20 +110,20 @@ class SshTransport(Transport):
         import paramiko
 
         near, far = socket.socketpair()
-        argv, draft = [*self._client("-T", "-s"), "sftp"], f"{target}.{os.urandom(4).hex()}.part"
+        argv, partial = [*self._client("-T", "-s"), "sftp"], f"{target}.{os.urandom(4).hex()}.part"
         with far:
-            ends = far.fileno()
-            child = subprocess.Popen(argv, stdin=ends, stdout=ends, stderr=subprocess.DEVNULL)
+            fd = far.fileno()
+            child = subprocess.Popen(argv, stdin=fd, stdout=fd, stderr=subprocess.DEVNULL)
         try:
             with near:
                 near.settimeout(120)
                 sftp = paramiko.SFTPClient(cast(paramiko.Channel, _Channel(near)))
                 try:
-                    sftp.put(str(program), draft)
-                    sftp.chmod(draft, 0o755)
-                    sftp.posix_rename(draft, target)
+                    sftp.put(str(program), partial)
+                    sftp.chmod(partial, 0o755)
+                    sftp.posix_rename(partial, target)
                 except OSError:
-                    sftp.remove(draft)
+                    sftp.remove(partial)
                     raise
         except (paramiko.SSHException, paramiko.SFTPError, EOFError, OSError):
             super().install(program, target)  # the server may offer no SFTP

@@ -42,14 +42,14 @@ def private_dir(path: Path) -> Path:
 
 
 def write_atomically(path: Path, content: bytes | str, mode: int = 0o600) -> None:
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             os.fchmod(file.fileno(), mode)
             file.write(os.fsencode(content))
-        os.replace(draft, path)
+        os.replace(partial, path)
     except BaseException:
-        draft.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
         raise
 
 

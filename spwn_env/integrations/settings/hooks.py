@@ -88,7 +88,7 @@ def _recall(note: Path) -> Before:
 
 
 def _ours(text: str, host: str) -> Iterator[tuple[Keys, tuple[str, str]]]:
-    """The place, event and command of each hook of ours for `host`; for any host if it is empty."""
+    """The keys, event and command of each hook of ours for `host`; for any host if it is empty."""
     for event, groups in json.loads(text).get("hooks", {}).items():
         for position, group in enumerate(groups):
             entries = group.get("hooks") if isinstance(group, dict) else None

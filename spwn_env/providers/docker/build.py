@@ -1,8 +1,13 @@
 """Built images. A tag is named after all that went into it, so sessions share it."""
 
+import os
 import re
+import shlex
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from spwn_env.config import variables
 from spwn_env.errors import SpwnEnvError
@@ -25,6 +30,7 @@ _STEERING = (
     r"|(CLOUDSDK|GCONV|OPENSSL|PASSWORD_STORE|PYENV|ASDF|MISE)_\w*|(PYTHON|PERL|RUBY)\w*|GNUPGHOME"
     r"|NODE_(OPTIONS|PATH)|\w*JAVA_(HOME|\w*OPTIONS)|AWS_\w*_FILE)"
 )
+_WITH_FEATURES = "the image with the devcontainer's features"
 
 
 def base_image(engine: Engine, session: Session, spec: Spec) -> Any:
@@ -41,9 +47,7 @@ def _image_for(engine: Engine, session: Session, spec: Spec) -> str:
         image = spec.image or own_image(engine, session, "default")
     if not spec.features:
         return image
-    from spwn_env.providers.docker import devcontainer_features
-
-    return devcontainer_features.added_to(engine, session, spec, image)
+    return _with_features(engine, session, spec, image)
 
 
 def own_image(engine: Engine, session: Session, name: str) -> str:
@@ -51,7 +55,9 @@ def own_image(engine: Engine, session: Session, name: str) -> str:
     folder = files.image_source(name)
     build = Build(str(folder / "Dockerfile"), str(folder))
     key = files.digest(*(path.read_bytes() for path in sorted(folder.iterdir())))
-    return once(engine, session, name, key, lambda tag: _run(engine, session, build, {}, tag, name))
+    return _once(
+        engine, session, name, key, lambda tag: _run(engine, session, build, {}, tag, name)
+    )
 
 
 def built(engine: Engine, session: Session, spec: Spec, build: Build, what: str) -> str:
@@ -64,7 +70,7 @@ def built(engine: Engine, session: Session, spec: Spec, build: Build, what: str)
     memo = session.folder / f"inputs-{files.digest(what)[:8]}.json"
     content = build_inputs.digest(build.context, sources, dockerfile.ignore, memo)
     content = files.digest(dockerfile.text, content)
-    hold_to_record(session, spec, what, content)
+    _hold_to_record(session, spec, what, content)
     given = (args, build.target, build.options, [base and base["Id"] for base in bases])
     options = [
         each for each in spec.run_args if each.startswith("--platform=") and build is spec.build
@@ -74,10 +80,10 @@ def built(engine: Engine, session: Session, spec: Spec, build: Build, what: str)
     def make(tag: str) -> None:
         _run(engine, session, build, args, tag, "build", what, options)
 
-    return once(engine, session, "build", key, make)
+    return _once(engine, session, "build", key, make)
 
 
-def hold_to_record(session: Session, spec: Spec, what: str, content: str) -> None:
+def _hold_to_record(session: Session, spec: Spec, what: str, content: str) -> None:
     """A revival, which comes with the record's own Spec, builds nothing that was edited since."""
     contents = session.state.built_from
     if spec is session.record.spec and contents.get(what, content) != content:
@@ -88,7 +94,9 @@ def hold_to_record(session: Session, spec: Spec, what: str, content: str) -> Non
     contents[what] = content
 
 
-def once(engine: Engine, session: Session, kind: str, key: str, make: Callable[[str], None]) -> str:
+def _once(
+    engine: Engine, session: Session, kind: str, key: str, make: Callable[[str], None]
+) -> str:
     """The tag for `key`. Of the sessions that want it at one time, one makes it."""
     tag = f"spwn-env/{kind}:{files.digest(session.owner, key)}"
     if engine.inspect("images", tag):
@@ -99,7 +107,7 @@ def once(engine: Engine, session: Session, kind: str, key: str, make: Callable[[
     return tag
 
 
-def labels(session: Session, kind: str, what: str) -> list[str]:
+def _labels(session: Session, kind: str, what: str) -> list[str]:
     of_repo = session.repo.common_dir if kind in ("build", "features") else ""
     values = {"spwn-env.owner": session.owner, CACHE_LABEL: kind}
     values[_SERIES_LABEL] = files.digest(of_repo, what)
@@ -138,7 +146,7 @@ def has_buildkit(engine: Engine) -> bool:
     return not engine.is_podman()
 
 
-def failure(what: str, outcome: process.Outcome) -> SpwnEnvError:
+def _failure(what: str, outcome: process.Outcome) -> SpwnEnvError:
     return SpwnEnvError(
         f"The build of {what} failed. Its output ends:\n{outcome.tail}",
         "Fix that, then try again. `spwn-env logs` has all of its output.",
@@ -169,7 +177,7 @@ def _run(
         "BUILDKIT_PROGRESS": "plain",
         "BUILDX_NO_DEFAULT_ATTESTATIONS": "1",
     }
-    words = ["build", f"--tag={tag}", f"--file={build.dockerfile}", *labels(session, kind, what)]
+    words = ["build", f"--tag={tag}", f"--file={build.dockerfile}", *_labels(session, kind, what)]
     for name, value in args.items():
         by_name = variables.host_names(build.args[name]) and not re.fullmatch(_STEERING, name)
         words.append(f"--build-arg={name}" if by_name else f"--build-arg={name}={value}")
@@ -185,4 +193,87 @@ def _run(
             words.insert(1, "--force-rm")
             outcome = engine.stream(words, session.log, on_line=on_line, env=env)
     if outcome.code:
-        raise failure(what, outcome)
+        raise _failure(what, outcome)
+
+
+def _with_features(engine: Engine, session: Session, spec: Spec, image: str) -> str:
+    """A devcontainer's features, built onto its image by the reference `devcontainer` CLI.
+
+    The CLI gets a config of our own making: the features, and nothing that runs on the host.
+    """
+    assert spec.features and spec.devcontainer
+    described = Path(spec.devcontainer)
+    config = {
+        "image": image,
+        "features": spec.features.options,
+        **({"overrideFeatureInstallOrder": spec.features.order} if spec.features.order else {}),
+        **({"remoteUser": spec.user} if spec.user else {}),
+    }
+    local = {name: described.parent / name for name in spec.features.options if name[:1] == "."}
+    lock = described.with_name(described.name.replace(".json", "-lock.json"))
+    pins = lock.read_bytes() if lock.is_file() and not lock.is_symlink() else b""
+    contents = (
+        build_inputs.digest(str(folder), ".", "", session.folder / f"inputs-feature-{index}.json")
+        for index, folder in enumerate(local.values())
+    )
+    content = files.digest(pins, *contents)
+    _hold_to_record(session, spec, _WITH_FEATURES, content)
+    known, text = secrets.known(session, spec), msgspec.json.encode(config)
+    host = {
+        name: known[name] for name in spec.host_names if name in known and name.encode() in text
+    }
+    key = files.digest(present(engine, image)["Id"], text, content, repr(host))
+
+    def make(tag: str) -> None:
+        workspace = session.features_dir
+        files.remove_tree(workspace)
+        try:
+            path = _lay_out(workspace, text, pins, local)
+            _run_devcontainer_cli(engine, session, workspace, path, tag, host)
+        finally:
+            files.remove_tree(workspace)
+
+    return _once(engine, session, "features", key, make)
+
+
+def _lay_out(workspace: Path, config: bytes, pins: bytes, local: dict[str, Path]) -> Path:
+    import shutil
+
+    # Deep enough that a feature at ../name is still in .devcontainer, where the CLI wants it.
+    depth = max((Path(name).parts.count("..") for name in local), default=0)
+    here = files.private_dir(workspace.joinpath(".devcontainer", *["config"] * depth))
+    for name, folder in local.items():
+        shutil.copytree(folder, os.path.normpath(here / name), symlinks=True, dirs_exist_ok=True)
+    files.write_atomically(here / "devcontainer.json", config)
+    if pins:
+        files.write_atomically(here / "devcontainer-lock.json", pins)
+    return here / "devcontainer.json"
+
+
+def _run_devcontainer_cli(
+    engine: Engine, session: Session, workspace: Path, config: Path, tag: str, host: dict[str, str]
+) -> None:
+    remedy = "This repo's devcontainer features need it: `npm install -g @devcontainers/cli`."
+    program, docker = process.require("devcontainer", remedy), workspace / "docker"
+    files.write_atomically(docker, f'#!/bin/sh\nexec {shlex.join(engine.argv())} "$@"\n', 0o700)
+    argv = [program, "build", f"--workspace-folder={workspace}", f"--config={config}"]
+    argv += [
+        f"--image-name={tag}",
+        f"--docker-path={docker}",
+        *_labels(session, "features", _WITH_FEATURES),
+    ]
+    own = {"DOCKER_CONFIG": engine.endpoint.config_dir, "TMPDIR": str(workspace)}
+    if not has_buildkit(engine):
+        argv.append("--buildkit=never")
+        own["DOCKER_BUILDKIT"] = "0"
+    env = engine.environment({**host, **own, "BUILDKIT_PROGRESS": "plain"})
+    with progress.of_build(_WITH_FEATURES) as on_line:
+        outcome = process.stream(
+            argv, session.log, on_line=on_line, on_silence=engine.ping, env=env, cwd=workspace
+        )
+    if outcome.code:
+        engine.ping()
+        # The CLI ends with a stack trace of its own, which pushes the cause out of the tail.
+        lines = session.log.read_text(errors="replace").splitlines()[-200:]
+        said = [line[:300] for line in lines if line.strip() and not line.startswith("    at ")]
+        raise _failure(_WITH_FEATURES, outcome._replace(tail="\n".join(said[-20:])[-2000:]))

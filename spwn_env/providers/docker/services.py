@@ -54,7 +54,7 @@ def start(engine: Engine, session: Session, plan: Plan) -> None:
         return
     for name, found in _containers(engine, session).items():
         if found["State"]["Status"] != "created" and _fault(found) in ("unhealthy", "stopped"):
-            raise _failure(engine, session, name, found)
+            raise _failure(engine, name, found)
     raise SetupFailed(
         f"The services did not start. Compose's output ends:\n{outcome.tail}",
         "Fix the Compose file, then run `spwn-env up`.",
@@ -189,12 +189,12 @@ def _wait(engine: Engine, session: Session) -> None:
             if has_finished or not _fault(found):
                 del left[name]
             elif not (_fault(found) == "starting" or is_retrying) or time.monotonic() > deadline:
-                raise _failure(engine, session, name, found)
+                raise _failure(engine, name, found)
         time.sleep(0.1 if left else 0)
         left = {name: each for name, each in _containers(engine, session).items() if name in left}
 
 
-def _failure(engine: Engine, session: Session, name: str, found: Any) -> SetupFailed:
+def _failure(engine: Engine, name: str, found: Any) -> SetupFailed:
     state = found["State"]
     unready = "has not finished" if JOB_LABEL in found["Config"]["Labels"] else "is not healthy"
     how = unready if state["Status"] == "running" else f"exited with {state['ExitCode']}"

@@ -1,16 +1,31 @@
 """What is around a session's container: its network, proxy, ports, volumes and services."""
 
+import re
+import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from spwn_env.errors import SetupFailed, UsageError
+from spwn_env import scripts
+from spwn_env.errors import SetupFailed, SpwnEnvError, UsageError
+from spwn_env.features.allow_list import PROXY_HOST
 from spwn_env.model.plan import Plan
 from spwn_env.model.record import PortMapping
+from spwn_env.model.session import Session
 from spwn_env.model.spec import Spec
+from spwn_env.model.system import System
 from spwn_env.providers.base import Observation
-from spwn_env.providers.docker import container, network, proxy, relay, services, volumes
-from spwn_env.providers.docker.container import Container, ContainerSpec
+from spwn_env.providers.docker import build, container, network, services, volumes
+from spwn_env.providers.docker.container import RELAY, Container, ContainerSpec
+from spwn_env.providers.docker.engine import Engine
 from spwn_env.util import output
+
+_CONFINED = (
+    *("--init", "--read-only", "--tmpfs=/tmp", "--cap-drop=ALL", "--pids-limit=1024"),
+    *("--security-opt=no-new-privileges", "--sysctl=net.ipv4.ip_forward=0"),
+    *("--log-driver=json-file", "--log-opt=max-size=1m", "--log-opt=max-file=2"),
+)
+_NOBODY = "65534:65534"
 
 
 class Sidecars:
@@ -36,7 +51,7 @@ class Sidecars:
         if self._network == "host":
             return None
         assert self._session.state.image
-        if relay.program_in(self._session.state.image.system):
+        if _relay_program(self._session.state.image.system):
             return names
         output.warn(
             "The image has neither perl nor busybox, so its ports reach only a server that listens "
@@ -49,7 +64,7 @@ class Sidecars:
         engine, session, state = self._engine, self._session, self._session.state
         services.remove(engine, session, spare=plan.services)
         ports = {} if self._network == "host" else plan.ports
-        state.relay = relay.program_in(plan.system) if ports else None
+        state.relay = _relay_program(plan.system) if ports else None
         state.ports = [PortMapping(n, p, p if state.relay else int(n)) for n, p in ports.items()]
         session.save()
         volumes.attach(engine, session, new)
@@ -64,14 +79,14 @@ class Sidecars:
         if plan.allow is None:
             new.args += [f"--publish=127.0.0.1:{p.outside}:{p.inside}" for p in state.ports]
         else:
-            proxy.start(engine, session)
+            _start_proxy(engine, session)
             new.args = [arg for arg in new.args if not arg.startswith("--dns=")]
             new.args.append(f"--dns={network.NO_DNS}")
 
     def repair(self) -> None:
         """Before the container starts, or when `inspect` found a fault. `start` does the rest."""
-        if self._spec.allow is not None and proxy.is_down(self._engine, self._session):
-            proxy.start(self._engine, self._session)
+        if self._spec.allow is not None and _proxy_is_down(self._engine, self._session):
+            _start_proxy(self._engine, self._session)
 
     def start(self, plan: Callable[[], Plan]) -> None:
         engine, session = self._engine, self._session
@@ -79,7 +94,7 @@ class Sidecars:
         if is_second and self._network not in self._own.find()["NetworkSettings"]["Networks"]:
             engine.run("network", "connect", "--", self._network, session.name)
         session.state.ports_work = True
-        relay.start(self._own)
+        _start_relay(self._own)
         if self._spec.service_models:
             try:
                 services.start(engine, session, plan())
@@ -89,9 +104,9 @@ class Sidecars:
     def inspect(self, found: Any) -> Observation:
         """`found` is the running container, as inspected."""
         engine, session = self._engine, self._session
-        if self._spec.allow is not None and proxy.is_down(engine, session):
+        if self._spec.allow is not None and _proxy_is_down(engine, session):
             return Observation("stopped", "lost its proxy")
-        if relay.is_down(self._own):
+        if _relay_is_down(self._own):
             return Observation("stopped", "lost the relay for its ports")
         problem = services.problem(engine, session, found) if self._spec.service_models else ""
         # A service that would not start waits for the next `up`, and commands do not.
@@ -101,7 +116,7 @@ class Sidecars:
     def remove(self, *, keep_data: bool) -> None:
         """With `keep_data` the services run on, and the next `attach` sees which are still wanted.
         Without it, the volumes go with all else that has the session's label."""
-        container.remove(self._engine, self._session, proxy.name_of(self._session))
+        container.remove(self._engine, self._session, _proxy_name(self._session))
         if not keep_data:
             services.remove(self._engine, self._session, spare={})
             network.remove(self._engine, self._session)
@@ -109,4 +124,88 @@ class Sidecars:
     def logs(self) -> str:
         """The end of each service's output, and the names that the proxy refused."""
         engine, session = self._engine, self._session
-        return "".join([*services.logs(engine, session), proxy.refusals(engine, session)])
+        return "".join([*services.logs(engine, session), _refusals(engine, session)])
+
+
+def _proxy_name(session: Session) -> str:
+    return f"{session.name}-proxy"
+
+
+def _proxy_is_down(engine: Engine, session: Session) -> bool:
+    found = container.find(engine, session, _proxy_name(session))
+    networks = found["NetworkSettings"]["Networks"] if found else {}
+    return not (session.name in networks and found["State"]["Status"] == "running")
+
+
+def _start_proxy(engine: Engine, session: Session) -> None:
+    """The proxy of `[network] allow` is the one container on and off the session's network.
+
+    It is made anew: it holds nothing but its log.
+    """
+    name, ports = _proxy_name(session), session.state.ports
+    image, joined = build.own_image(engine, session, "proxy"), network.ensure(engine, session)
+    env = {
+        "ALLOW": " ".join(session.spec.allow or ()),
+        "CLIENTS": joined["IPAM"]["Config"][0]["Subnet"],
+        "FORWARD": " ".join(f"{each.outside}:{session.name}:{each.inside}" for each in ports),
+    }
+    args = [f"--name={name}", *_CONFINED]
+    args += [f"--label={key}={value}" for key, value in session.labels.items()]
+    args += [f"--env={key}={value}" for key, value in env.items()]
+    args += [f"--publish=127.0.0.1:{each.outside}:{each.outside}" for each in ports]
+    container.remove(engine, session, name)
+    engine.run("create", *args, image)
+    member = {"Container": name, "EndpointConfig": {"Aliases": [PROXY_HOST]}}
+    engine.api("POST", f"/networks/{joined['Id']}/connect", member)
+    engine.api("POST", f"/containers/{name}/start")
+    _wait_until_proxy_listens(engine, session)
+
+
+def _refusals(engine: Engine, session: Session) -> str:
+    if not container.find(engine, session, _proxy_name(session)):
+        return ""
+    names = Counter(re.findall(r'refused on filtered \w+ "(.*)"', _proxy_log(engine, session)))
+    return "".join(f"refused by [network] allow: {name} ({n}x)\n" for name, n in names.items())
+
+
+def _proxy_log(engine: Engine, session: Session) -> str:
+    return engine.run("logs", _proxy_name(session)).decode(errors="replace")
+
+
+def _wait_until_proxy_listens(engine: Engine, session: Session) -> None:
+    deadline = time.monotonic() + 30
+    while "Accepting connections" not in (said := _proxy_log(engine, session)):
+        if _proxy_is_down(engine, session) or time.monotonic() > deadline:
+            container.remove(engine, session, _proxy_name(session))
+            raise SpwnEnvError(
+                f"The allow-list's proxy did not start, so neither will the session.\n{said}",
+                "Try again; `spwn-env doctor` may help.",
+            )
+        time.sleep(0.05)
+
+
+def _relay_program(system: System) -> str | None:
+    return system.programs.get("perl") or system.programs.get("busybox")
+
+
+def _relay_is_down(own: Container) -> bool:
+    return bool(own.session.state.relay) and not any(RELAY in line for line in own.processes())
+
+
+def _start_relay(own: Container) -> None:
+    """Docker cannot reach a server that listens on localhost alone, as dev servers do. So a relay
+    inside listens on the host's port number and connects to localhost; the URL works inside too.
+
+    It runs as another user, so the session's own `pkill` does not end it.
+    """
+    program = own.session.state.relay
+    if not (program and _relay_is_down(own)):
+        return
+    if program.endswith("perl"):
+        command = [program, "-e", scripts.source("inside/relay.pl"), RELAY]
+    else:
+        command = ["/bin/sh", "-c", scripts.source("inside/relay.sh"), RELAY, program]
+    for mapping in own.session.state.ports:
+        host, _, port = mapping.name.rpartition(":")
+        command.append(f"{mapping.inside}:{host or 'localhost'}:{port}")
+    own.engine.run("exec", f"--user={_NOBODY}", "--workdir=/", "--env=LC_ALL=C", own.name, *command)

@@ -1,4 +1,4 @@
-"""The order of a sync: look at both ends, merge the remote's changes here, send back the rest.
+"""The order of a sync: look at both peers, merge the remote's changes here, send back the rest.
 
 Each half is recorded as it completes, so a link that is cut at any point costs a repeat at most.
 """
@@ -34,7 +34,7 @@ _TIDY_BYTES = 128 << 20
 class Sync:
     """Safe to use from several processes. Raises Unreachable, after which make a new one."""
 
-    _ledger: SyncState
+    _state: SyncState
 
     def __init__(
         self,
@@ -51,24 +51,24 @@ class Sync:
         `extra` names ignored files to sync anyway. `report` hears of each conflict and hold."""
         self._repo, self._remote, self._name = repo, remote, name
         self._folder, self._kept, self._extra, self._report = folder, kept, extra, report
-        self._ledger_path = folder / "ledger.json"
+        self._state_path = folder / "ledger.json"
         self._store = Git.of_store(folder / "store", repo.worktree)
         self._histories: dict[str, History] = {}
-        self._host_end: Peer | None = None
+        self._host_peer: Peer | None = None
         self.has_files = False  # whether the last run, even if it failed, brought the files here
 
     def close(self) -> None:
-        if self._host_end:
-            self._host_end.shell.close()
+        if self._host_peer:
+            self._host_peer.shell.close()
 
     def run(self, *, send: bool = True, only_for_news: bool = False) -> bool:
-        """Bring the two ends into step. Returns whether anything had changed.
+        """Bring the two peers into step. Returns whether anything had changed.
 
         With `only_for_news`, the host is not looked at unless the remote has changed.
         """
         self.has_files = False
         with files.locked(self._folder):
-            before = sync_state.load(self._ledger_path)
+            before = sync_state.load(self._state_path)
             news = self._news(before) if only_for_news else None
             if only_for_news and not news:
                 return False
@@ -76,7 +76,7 @@ class Sync:
                 try:
                     view, news = news, None
                     if self._round(send, view):
-                        return self._ledger != before
+                        return self._state != before
                 except (GitFailed, ScriptFailed):
                     # Most often a file or a ref changed under us, which a new look settles.
                     if remaining == _ROUNDS - 2:
@@ -109,13 +109,13 @@ class Sync:
         return view if moved else None
 
     def _round(self, send: bool, view: View | None) -> bool:
-        """Returns whether the ends are in step."""
+        """Returns whether the peers are in step."""
         if not os.path.exists(os.path.join(self._repo.worktree, ".git")):
             raise SpwnEnvError(f"The worktree {self._repo.worktree} is gone.", "Restore it.")
-        known = sync_state.load(self._ledger_path)
+        known = sync_state.load(self._state_path)
         if known is None or not (self._store.git_dir / "index").exists():
             known = self._start_over()
-        self._ledger = known
+        self._state = known
         folders = [".", *known.submodules]
         unscanned = view is not None and view.identity == known.identity
         far = None if unscanned else self._remote.start("survey", *folders)
@@ -162,7 +162,7 @@ class Sync:
         return True
 
     def _pull_files(self, view: View, repos: dict[str, RepoView]) -> None:
-        known = self._ledger
+        known = self._state
         tree, changes = self._settled_changes(view.tree)
         refill = []
         if any(change.new is None for change in changes) and looks_emptied(
@@ -197,7 +197,7 @@ class Sync:
                 break
             time.sleep(_SETTLE_SECONDS)
             later, deleted = parse_view(self._remote.call("survey")), now
-            if later.identity != self._ledger.identity:
+            if later.identity != self._state.identity:
                 raise ScriptFailed(self._remote.shell.transport.name, 1, "its copy went away")
             if later.tree != tree:
                 tree, changes = later.tree, self._fetch(later.tree)
@@ -205,14 +205,14 @@ class Sync:
 
     def _fetch(self, tree: str) -> list[Change]:
         with TemporaryFile(dir=self._folder) as pack:
-            self._remote.fetch(["snapshots"], [tree], [self._ledger.trees.remote], pack)
-            self._ledger.untidy_bytes += pack.tell()
+            self._remote.fetch(["snapshots"], [tree], [self._state.trees.remote], pack)
+            self._state.untidy_bytes += pack.tell()
             many = pack.tell() > 1 << 20
             self._store(*(("index-pack", "--stdin") if many else ("unpack-objects",)), input=pack)
-        return self._store.changes(self._ledger.trees.remote, tree)
+        return self._store.changes(self._state.trees.remote, tree)
 
     def _push(self, histories: list[History], repos: dict[str, RepoView], near: Reply) -> None:
-        known = self._ledger
+        known = self._state
         ahead = []
         for history in histories:
             repo, refs = repos[history.folder], known.repos.get(history.folder, Refs())
@@ -234,7 +234,7 @@ class Sync:
             self._save()
 
     def _push_files(self, tree: str, also_there: list[str]) -> None:
-        known = self._ledger
+        known = self._state
         host, remote = known.trees.host, known.trees.remote
         if tree == host:
             return
@@ -252,8 +252,8 @@ class Sync:
         self._save()
 
     def _update_scope(self, histories: list[History], near: Reply | None) -> bool:
-        """Returns whether the ends must be looked at again."""
-        known, worktree = self._ledger, self._repo.worktree
+        """Returns whether the peers must be looked at again."""
+        known, worktree = self._state, self._repo.worktree
         extra = scope.matches(worktree, self._extra)
         rules = scope.ignore_rules(self._repo, self._main.config)
         modules = str(Path(self._repo.git_dir, "modules").exists())
@@ -278,8 +278,8 @@ class Sync:
         return changed
 
     def _start_over(self) -> SyncState:
-        """Forget the past. With none, nothing counts as deleted, and both ends' files are kept."""
-        self._ledger_path.unlink(missing_ok=True)
+        """Forget the past. With none, nothing counts as deleted, and both peers' files are kept."""
+        self._state_path.unlink(missing_ok=True)
         identity = os.urandom(8).hex()
         made = self._remote.start("make_copy", self._format, identity)
         ignores_case = self._main.config.get("core.ignorecase", "false")
@@ -288,18 +288,18 @@ class Sync:
         )
         made.wait()
         empty = new_hash(self._format, b"tree 0\0").hexdigest()
-        self._ledger = SyncState(identity=identity, trees=Trees(empty, empty))
+        self._state = SyncState(identity=identity, trees=Trees(empty, empty))
         self._main.look()
         self._update_scope([self._main], None)
-        return self._ledger
+        return self._state
 
     def _start_over_if_damaged(self) -> None:
         """The store borrows the repository's objects, and a `git gc` there may drop some."""
-        if known := sync_state.load(self._ledger_path):
+        if known := sync_state.load(self._state_path):
             trees = (known.trees.host, known.trees.remote)
             whole = self._store.succeeds("rev-list", "--quiet", "--objects", "--all", *trees)
             if not whole or not self._store.succeeds("ls-files", "--unmerged"):
-                self._ledger_path.unlink()
+                self._state_path.unlink()
 
     def _protected_paths(self) -> ProtectedPaths:
         rows = (row.partition("\t") for row in split(self._store("ls-files", "--stage", "-z")))
@@ -341,7 +341,7 @@ class Sync:
         return self._histories[folder] if repo else None
 
     def _save(self) -> None:
-        sync_state.save(self._ledger_path, self._ledger)
+        sync_state.save(self._state_path, self._state)
 
     @property
     def _main(self) -> History:
@@ -351,10 +351,10 @@ class Sync:
 
     @property
     def _host(self) -> Peer:
-        if self._host_end is None or not self._host_end.shell.alive:
+        if self._host_peer is None or not self._host_peer.shell.alive:
             shell = Shell(LocalTransport(), plain_environment())
-            self._host_end = Peer(shell, str(self._store.git_dir), self._repo.worktree)
-        return self._host_end
+            self._host_peer = Peer(shell, str(self._store.git_dir), self._repo.worktree)
+        return self._host_peer
 
     @property
     def _format(self) -> str:
@@ -362,4 +362,4 @@ class Sync:
 
     @property
     def _null(self) -> str:
-        return "0" * len(self._ledger.trees.host)
+        return "0" * len(self._state.trees.host)

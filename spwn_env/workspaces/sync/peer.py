@@ -1,4 +1,4 @@
-"""One end of the sync: the functions of scripts/inside/sync.sh, and what they print."""
+"""One side of the sync: the functions of scripts/inside/sync.sh, and what they print."""
 
 import re
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ class Peer:
     def fetch(
         self, git: Sequence[str], wanted: Sequence[str], known: Sequence[str], sink: IO[bytes]
     ) -> None:
-        """Get a pack from `git`, leaving out as much of what is `known` as that end knows too."""
+        """Get a pack from `git`, leaving out as much of what is `known` as that peer knows too."""
         still_there = join([*git, "cat-file", "--batch-check=^%(objectname)"])
         self.shell.start(
             f"{{ printf %s {quote(revisions(wanted, []))}\n"
@@ -56,7 +56,7 @@ class Peer:
 
 
 def parse_view(text: bytes) -> View:
-    """The other end is not trusted: an object id that it names becomes an argument of git."""
+    """The other peer is not trusted: an object id that it names becomes an argument of git."""
     view = View()
     for line in text.decode(errors="replace").split("\n"):
         match line.rstrip(" ").split(" "):

@@ -1,4 +1,4 @@
-"""What the two ends last agreed on. A stored format."""
+"""What the two peers last agreed on. A stored format."""
 
 from pathlib import Path
 
@@ -11,14 +11,14 @@ VERSION = 1
 
 
 class Trees(msgspec.Struct, frozen=True):
-    """Each end's files when they were last in step. They differ only where a change is held."""
+    """Each peer's files when they were last in step. They differ only where a change is held."""
 
     host: str
     remote: str
 
 
 class Refs(msgspec.Struct):
-    """Each end's refs, in one repository, when they were last looked at."""
+    """Each peer's refs, in one repository, when they were last looked at."""
 
     branch: str = ""
     host: dict[str, str] = {}
@@ -48,5 +48,5 @@ def load(path: Path) -> SyncState | None:
         return None
 
 
-def save(path: Path, ledger: SyncState) -> None:
-    files.write_atomically(path, msgspec.json.encode(ledger))
+def save(path: Path, state: SyncState) -> None:
+    files.write_atomically(path, msgspec.json.encode(state))

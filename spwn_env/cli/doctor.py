@@ -1,0 +1,231 @@
+"""Diagnose this machine and this repo. Changes nothing, and exits 1 if something is broken."""
+
+import argparse
+import os
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from spwn_env import config
+from spwn_env.cli import common, gc
+from spwn_env.cli.status import SessionStatus, all_statuses
+from spwn_env.config import approval
+from spwn_env.errors import SpwnEnvError
+from spwn_env.features.agents import CLAUDE, agents_in_use, claude, programs
+from spwn_env.integrations import spwn
+from spwn_env.model.finding import Finding, failed
+from spwn_env.model.repo import Repo, find_repo
+from spwn_env.model.spec import Spec
+from spwn_env.providers import support
+from spwn_env.util import files, output, process
+from spwn_env.workspaces import guards
+
+_COMMANDS = {"session-created": b"spwn-env up", "session-deleted": b"spwn-env down"}
+_SETTINGS = (".claude/settings.json", ".wave/settings.json")
+_LOW_DISK = 2 * 10**9
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print a list of findings")
+
+
+def run(args: argparse.Namespace) -> int:
+    findings = list(diagnose())
+    if args.json:
+        common.print_json([finding._asdict() for finding in findings])
+    else:
+        for check, status, message, remedy in findings:
+            text = "\n".join(filter(None, [message, remedy])).replace("\n", "\n" + " " * 20)
+            print(output.harmless(f"{status:9}{check:11}{text}"))
+    return int(any(finding.status == "error" for finding in findings))
+
+
+def diagnose() -> Iterator[Finding]:
+    repo, spec = None, None
+    try:
+        repo = find_repo(os.getcwd())
+    except SpwnEnvError as error:
+        message = f"{error.cause} {spwn.NO_HOOK_RULE}"
+        yield Finding("repo", "warning", message, "Run this in a repo to check its set-up too.")
+        spec = Spec()
+    yield from _hooks(repo)
+    if repo:
+        try:
+            loaded = config.load(repo, preview=True)
+            spec = loaded.spec
+            yield Finding("config", "ok", f"The provider is {spec.provider}.")
+            for warning in loaded.warnings:
+                yield Finding("config", "warning", warning, "`spwn-env config` shows the rest.")
+            yield (consent := _approval(repo, spec))
+            if consent.status != "ok" and _is_remote(spec):
+                spec = None  # reaching that machine is among the things to approve
+        except SpwnEnvError as error:
+            yield failed("config", error)
+    answers = True
+    for finding in _provider(spec) if spec else ():
+        answers &= not (finding.check == "engine" and finding.status == "error")
+        yield finding
+    yield from _agent()
+    yield from _disk()
+    if answers:  # else every further call would wait as long
+        yield from _sessions()
+
+
+def _provider(spec: Spec) -> Iterator[Finding]:
+    try:
+        support.require(spec)
+        yield from support.load(support.of(spec)).diagnose(spec)
+    except SpwnEnvError as error:
+        yield failed("remote" if _is_remote(spec) else "engine", error)
+
+
+def _is_remote(spec: Spec) -> bool:
+    return bool(spec.ssh) or support.of(spec).is_remote
+
+
+def _approval(repo: Repo, spec: Spec) -> Finding:
+    if waiting := approval.outstanding(repo, spec):
+        message = approval.describe(repo, waiting)
+        return Finding("approval", "error", message, "Run `spwn-env approve`.")
+    return Finding("approval", "ok", "Nothing waits for it.")
+
+
+def _hooks(repo: Repo | None) -> Iterator[Finding]:
+    """Are they installed, committed, and in the right order?"""
+    roots = [Path.home(), *([Path(repo.worktree)] if repo else [])]
+    found = {
+        event: [path for root in roots for path in _scripts(root, event) if _has(path, command)]
+        for event, command in _COMMANDS.items()
+    }
+    others = [root / name for root in roots for name in _SETTINGS if _routes(root / name)]
+    problems = list(_spwn_problems(repo, found, roots)) if any(found.values()) else []
+    installed = [*found["session-created"], *others]
+    yield from problems
+    if not installed and not problems:
+        remedy = "Run `spwn-env init`, and commit .spwn."
+        yield Finding("hooks", "error" if repo else "warning", "None are installed.", remedy)
+    elif not problems:
+        yield Finding("hooks", "ok", f"Installed: {', '.join(map(str, installed))}")
+
+
+def _spwn_problems(
+    repo: Repo | None, found: dict[str, list[Path]], roots: list[Path]
+) -> Iterator[Finding]:
+    for project in dict.fromkeys([repo.worktree, repo.main]) if repo else ():
+        if why := spwn.why_no_hook_fires(Path(project)):
+            is_here = repo and project == repo.worktree  # the other may be no project of spwn's
+            yield Finding("hooks", "error" if is_here else "warning", why.cause, why.remedy)
+    for event, paths in found.items():
+        if not paths:
+            yield Finding("hooks", "error", f"There is no {event} hook.", "Run `spwn-env init`.")
+        for path in paths:
+            if path.is_relative_to(Path.home() / ".spwn"):
+                yield from _order_problems(event, path)
+            elif repo and not _is_committed(repo, path):
+                message = f"{path} is not committed, so new sessions run on your machine."
+                yield Finding("hooks", "error", message, "Commit it.")
+    scripts = [path for root in roots for path in _scripts(root, "session-created")]
+    if ours := found["session-created"]:
+        for later in scripts[scripts.index(ours[-1]) + 1 :]:
+            if _has(later, b"::spwn:set::") and _has(later, b"exec="):
+                message = f"{later} runs after our hook, and reports a prefix of its own."
+                yield Finding("hooks", "error", message, "Remove it.")
+
+
+def _order_problems(event: str, path: Path) -> Iterator[Finding]:
+    """spwn's own global scripts make the worktree and remove it."""
+    scripts = _scripts(Path.home(), event)
+    index = scripts.index(path)
+    wrong_side = scripts[index + 1 :] if event == "session-created" else scripts[:index]
+    for other in wrong_side:
+        if other.name.endswith("-worktree.sh"):
+            message = f"{path} runs in the wrong order with {other.name}."
+            right = spwn.hook_paths(None)[event]
+            yield Finding("hooks", "error", message, f"Move it to {right}.")
+
+
+def _scripts(root: Path, event: str) -> list[Path]:
+    folder = root / ".spwn" / "hooks"
+    return [folder / f"{event}.sh", *sorted(folder.glob(f"{event}.d/*"))]
+
+
+def _routes(settings: Path) -> bool:
+    """A guard alone, as Wave gets in the home folder, routes nothing."""
+    return _has(settings, b"spwn-env") and _has(settings, b"SessionStart")
+
+
+def _has(path: Path, text: bytes) -> bool:
+    with suppress(OSError):
+        return text in path.read_bytes()
+    return False
+
+
+def _is_committed(repo: Repo, path: Path) -> bool:
+    git = process.require("git", "Install git.")
+    argv = [git, "cat-file", "-e", f"HEAD:{path.relative_to(repo.worktree)}"]
+    return not process.run(argv, cwd=repo.worktree, timeout=10).returncode
+
+
+def _agent() -> Iterator[Finding]:
+    if found := [str(path) for path in map(programs.on_host, agents_in_use()) if path]:
+        yield Finding("agent", "ok", ", ".join(found))
+    else:
+        remedy = "Install your agent on this machine, or in the image."
+        yield Finding("agent", "warning", "No agent is on PATH.", remedy)
+    values = {name: os.environ[name] for name in CLAUDE.variables if name in os.environ}
+    if problem := claude.login_problem(values):
+        yield Finding("login", "warning", *problem.split("\n", 1))
+    else:
+        yield Finding("login", "ok", "Claude's can be carried into a session.")
+    for path in claude.hooks_left_behind():
+        remedy = f"Move it to {CLAUDE.host_folder / 'hooks'}, or add it to `mounts`."
+        yield Finding("agent", "warning", f"Your Claude hook {path} is not in sessions.", remedy)
+
+
+def _disk() -> Iterator[Finding]:
+    state = files.state_dir()
+    folder = next(path for path in (state, *state.parents) if path.exists())
+    free = shutil.disk_usage(folder).free
+    message = f"{output.size(free)} free at {folder}"
+    if free < _LOW_DISK:
+        yield Finding("disk", "warning", message, "Free some space; `spwn-env gc` may help.")
+    else:
+        yield Finding("disk", "ok", message)
+
+
+def _sessions() -> Iterator[Finding]:
+    statuses = all_statuses()
+    counts = Counter(seen.status for seen in statuses)
+    yield Finding("sessions", "ok", ", ".join(f"{n} {s}" for s, n in counts.items()) or "None.")
+    for seen in statuses:
+        yield from _trouble(seen)
+    if found := [each.what for each in gc.leftovers() if not each.is_cache]:
+        yield Finding("leftovers", "warning", "\n".join(found), "Run `spwn-env gc`.")
+    else:
+        yield Finding("leftovers", "ok", "None.")
+
+
+def _trouble(seen: SessionStatus) -> Iterator[Finding]:
+    session = seen.session
+    if seen.status == "unreachable":
+        remedy = "It comes back when its engine or machine does."
+        yield Finding("sessions", "warning", f"{session.id}: {seen.why}", remedy)
+    elif "memory" in seen.why:
+        yield Finding("sessions", "warning", f"{session.id} {seen.why}", "Raise limits.memory.")
+    failures = dict(session.state.failures) if seen.has_record else {}
+    if "service" in seen.why:
+        remedy = "`spwn-env logs` shows why, and `spwn-env up` starts it again."
+        failures.setdefault("services", (f"It {seen.why}.", remedy))
+    else:
+        failures.pop("services", None)
+    for cause, remedy in failures.values():
+        yield Finding("sessions", "error", f"{session.id}: {cause}", remedy)
+    changes = session.alerts.read_text().splitlines() if session.alerts.exists() else []
+    if seen.has_record and session.record.repo:
+        changes += guards.changes(session, guards.replaced(session))
+    if changes:
+        message = "\n  ".join([f"While {session.id} could write them:", *changes])
+        remedy = f"If that was not you, undo it. Then delete {session.alerts}."
+        yield Finding("guards", "warning", message, remedy)
