@@ -66,9 +66,9 @@ def guard(host: str, tools: str, routed: str) -> Hook:
     return Hook(GUARD, command, 60, tools)
 
 
-def read_event(name: str, source: int = 0) -> Event:
+def read_event(name: str) -> Event:
     """The input of the hook that was installed for the event `name`."""
-    raw = _read(source)
+    raw = _read_stdin()
     if not raw.strip():
         raise _bad_input("is empty")
     try:
@@ -103,11 +103,11 @@ def _reply(message: object) -> None:
     print(json.dumps(message), flush=True)
 
 
-def _read(source: int) -> bytes:
+def _read_stdin() -> bytes:
     raw = bytearray()
     deadline = time.monotonic() + _INPUT_SECONDS
-    while (left := deadline - time.monotonic()) > 0 and select.select([source], [], [], left)[0]:
-        if not (chunk := os.read(source, 1 << 20)):
+    while (left := deadline - time.monotonic()) > 0 and select.select([0], [], [], left)[0]:
+        if not (chunk := os.read(0, 1 << 20)):
             break
         if len(raw) <= _LARGEST_INPUT:  # the rest is read only to spare the host a broken pipe
             raw += chunk
