@@ -40,6 +40,33 @@ chosen_parts() {
   done
 }
 
+# Of the part that is loaded.
+part_version() {
+  # shellcheck disable=SC2086 # globs
+  cd "$CHECKOUT" && cat "$LAB_SOURCE/parts/$1.sh" $inputs | checksum
+}
+
+# Whether start_parts would have nothing to do. Unlike that, it takes no locks, and looks at a part
+# once however many others need it.
+parts_are_ready() {
+  local name names
+  names=" $(chosen_parts "$@" | tr '\n' ' ')"
+  for name in $names; do is_ready "$name" "$names" || return 1; done
+}
+
+is_ready() (
+  load_part "$1"
+  started=$RUN/started.$(part_version "$1")
+  [ -e "$started" ] && [ ! -e "$RUN/problem" ] || return 1
+  for server in "$RUN"/*.server; do
+    [ ! -e "$server" ] || is_alive "$server" || return 1
+  done
+  for need in $needs; do
+    [ ! "$LAB/run/$need/renewed" -nt "$started" ] || return 1
+    [[ $2 == *" $need "* ]] || is_ready "$need" "$2" || return 1
+  done
+)
+
 # One apt-get run for all is several times quicker. If it fails, each part tries for itself.
 install_packages() {
   local name
@@ -64,10 +91,10 @@ start_parts() {
 
 # Leaves either $RUN/started.<version> or $RUN/problem.
 ensure_part() {
-  local name=$1 version began=$SECONDS status
+  local name=$1 version began=$SECONDS status is_new=yes
   load_part "$name"
-  # shellcheck disable=SC2086 # globs
-  version=$(cd "$CHECKOUT" && cat "$LAB_SOURCE/parts/$name.sh" $inputs | checksum)
+  version=$(part_version "$name")
+  [ ! -e "$RUN/started.$version" ] || is_new=''
   mkdir -p "$PART" "$RUN"
   [ ! -e "$RUN/tried.$$" ] || return 0
   rm -f "$RUN"/tried.*
@@ -75,7 +102,7 @@ ensure_part() {
   set_up_part "$name" "$version" >>"$LAB/logs/$name.log" 2>&1 &
   if wait $!; then
     rm -f "$RUN/problem"
-    [ $((SECONDS - began)) -lt 3 ] || say "$name is ready ($((SECONDS - began)) s)"
+    [ -z "$is_new" ] || [ $((SECONDS - began)) -lt 3 ] || say "$name is ready ($((SECONDS - began)) s)"
     return 0
   else
     status=$?
