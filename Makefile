@@ -4,14 +4,21 @@ ARGS ?=
 # One more than the cores, as the tests spend much of their time waiting.
 WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 SCRIPTS = $(shell git ls-files '*.sh') $(RUN) .ci/run
+SPREAD = --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
+# The conformance suite on Docker's two workspaces, and what it leaves out of everyday use.
+QUICK = $(addprefix tests/e2e/test_,conformance.py spwn.py transcripts.py docker_git.py) \
+	-k 'not conformance or (docker and not ssh)'
 
-.PHONY: test unit lint format demo bench soak
+.PHONY: test quick unit lint format demo bench soak
 
 test:
-	$(RUN) run pytest $(or $(ARGS),--numprocesses $(WORKERS) --dist loadfile)
+	$(RUN) run pytest $(or $(ARGS),$(SPREAD))
+
+quick:
+	LAB_PARTS="busybox debian plugins programs" $(RUN) run pytest $(QUICK) $(or $(ARGS),$(SPREAD))
 
 unit:
-	$(RUN) tool pytest tests/unit $(ARGS)
+	$(RUN) tool pytest tests/unit $(or $(ARGS),--numprocesses $(WORKERS) --dist worksteal)
 
 lint:
 	$(RUN) tool ruff check

@@ -1,11 +1,11 @@
 """Each way out is tried with the list on, and with it off as a control."""
 
 import json
-import uuid
 
 import pytest
 
-from tests.support import lab, network, targets
+from tests.support import lab, network
+from tests.support.network import proxy_of, reaches
 from tests.support.user import toml, write
 
 LISTEN = """
@@ -20,38 +20,9 @@ for _ in range(99):
 
 @pytest.fixture
 def outside(user):
-    """A web server on a network of its own, under several names. Returns that network's name."""
-    name, label = f"outside-{uuid.uuid4().hex[:8]}", f"--label=spwn-env.owner={user.owner}"
-    lab.docker("network", "create", label, name)
     hosts = ("listed.test", "a.b.wild.test", "wild.test", "unlisted.test", "notlisted.test")
-    aliases = [
-        f"--network-alias={host}" for host in (*hosts, "listed.test.other.test", "listedxtest")
-    ]
-    serve = "mkdir /www && echo outside >/www/index.html && exec httpd -f -h /www"
-    image = lab.image("busybox")
-    lab.docker(
-        "run",
-        "-d",
-        label,
-        f"--name={name}",
-        f"--network={name}",
-        *aliases,
-        image,
-        "sh",
-        "-c",
-        serve,
-    )
-    return name
-
-
-def reaches(session, url, *options):
-    return session.run("curl", "-fsm10", *options, url, check=False).returncode == 0
-
-
-def proxy_of(session):
-    return lab.docker(
-        "ps", "-aq", f"--filter=label=spwn-env.session={session.id}", "--filter=name=-proxy$"
-    )
+    with network.outside(user, *hosts, "listed.test.other.test", "listedxtest") as name:
+        yield name
 
 
 def test_only_listed_names_are_reached(user, spwn, image, outside):
@@ -146,10 +117,3 @@ def test_without_its_proxy_the_session_does_not_start(user, image):
     assert "proxy did not start" in failed.stderr and "a broken proxy" in failed.stderr
     assert not (repo / "ran").exists()
     assert user.objects() == []
-
-
-def test_podman_is_refused(user, image, request):
-    targets.discover()["podman"](user, request)
-    repo = user.repo({"image": image, "network": {"allow": []}})
-    refused = user.spwn_env("up", cwd=repo, check=False)
-    assert refused.returncode == 2 and "which Podman ignores" in refused.stderr

@@ -2,7 +2,7 @@ import json
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support import lab, targets
+from tests.support import lab
 from tests.support.terminal import Terminal
 from tests.support.user import write
 
@@ -10,13 +10,6 @@ from tests.support.user import write
 def dockerfile(*lines):
     """Unlike any other, so the engine has no layer of it."""
     return "\n".join([f"FROM {lab.image('busybox')}", f"RUN : {uuid.uuid4()}", *lines, ""])
-
-
-def test_podman_builds_with_its_own_builder(user, spwn, image, request):
-    lab.need("plugins")
-    targets.discover()["podman"](user, request)
-    contents = {".spwn/env/Dockerfile": f"FROM {image}\nCOPY note /\n", ".spwn/env/note": "built"}
-    assert spwn.create(user.repo(None, contents)).sh("cat /note") == "built"
 
 
 def test_sessions_share_one_build_and_a_change_makes_another(user, spwn):

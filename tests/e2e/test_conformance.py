@@ -1,9 +1,11 @@
 """What every provider does, seen from spwn. Providers are listed in tests/support/targets/.
 
-The tests of one provider share a session, and the last one deletes it.
+The tests of one provider share a plain session, and the last one deletes it. Those of the features
+share another, which has every feature that the provider does not refuse.
 """
 
 import itertools
+import json
 import os
 import random
 import re
@@ -12,12 +14,11 @@ import uuid
 
 import pytest
 
-from spwn_env.features import secrets
-from spwn_env.model.session import Session
-from tests.support import lab, targets
+from spwn_env.providers import support
+from tests.support import lab, network, targets
 from tests.support.samples import awkward
 from tests.support.spwn import Spwn
-from tests.support.user import EMAIL, NAME, User
+from tests.support.user import EMAIL, NAME, User, write
 
 TARGETS = targets.discover()
 GREETING = 'it\'s "quoted", $HOME `id`\nand has two lines'
@@ -29,9 +30,21 @@ print("listening", flush=True)
 while (key := os.read(0, 1)) != b"q":
     print(f"<{key.hex()}>", flush=True)
 """
+LOGIN_FOLDER = "${CLAUDE_SECURESTORAGE_CONFIG_DIR:-${CLAUDE_CONFIG_DIR:-$HOME/.claude}}"
+LOGIN = f'"{LOGIN_FOLDER}/.credentials.json"'
+# {a setting, as the table of support names it: the config that sets it}
+FEATURES = {
+    "ports": {"ports": [3000]},
+    "services": {"services": {"compose": "compose.yaml"}},
+    "dockerfile": {"dockerfile": "Dockerfile"},
+    "network.allow": {"network": {"allow": ["listed.test"]}},
+}
 
 
-@pytest.fixture(scope="module", params=TARGETS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in TARGETS],
+)
 def target(request, shared_cache):
     with User(shared_cache) as user:
         yield TARGETS[request.param](user, request)
@@ -40,7 +53,7 @@ def target(request, shared_cache):
 @pytest.fixture(autouse=True)
 def declared_exceptions(request, target):
     if reason := target.exceptions.get(request.node.originalname):
-        pytest.skip(f"{type(target).__name__}: {reason}")
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
 
 
 def configured(target, **more):
@@ -248,6 +261,8 @@ def test_ls_shows_the_session(session, target):
 
 
 def test_the_prefix_heals_and_runs_its_command_once(session, target):
+    if not target.faults:
+        pytest.skip("it has nothing to lose")
     for fault in target.faults:
         mark = uuid.uuid4().hex
         session.turn()
@@ -258,11 +273,8 @@ def test_the_prefix_heals_and_runs_its_command_once(session, target):
         assert session.sh(f"wc -l <{mark}; cat README.md >/dev/null") == "1", fault
 
 
-def test_passed_values_outlast_a_reboot(session):
-    folder = session.user.state / "sessions" / session.id
-    if (folder / "keeper/pid").exists():
-        os.killpg(int((folder / "keeper/pid").read_text()), signal.SIGKILL)
-    secrets.forget(Session(folder))
+def test_passed_values_outlast_a_reboot(session, target):
+    target.reboot(session)
     assert session.sh('printf %s "$PASSED"') == SECRET
 
 
@@ -294,6 +306,117 @@ def test_after_a_failed_setup_only_a_terminal_enters(target):
     assert session.run("true").stdout == ""
     session.delete()
     assert not target.exists(session)
+
+
+def repo_with(target, features, name):
+    """A repo whose config sets these features, with the files that they name."""
+    config = target.config()
+    image = config.get("image", "unused")
+    if "dockerfile" in features:
+        config.pop("image", None)
+    for feature in features:
+        config |= FEATURES[feature]
+    web = {"image": image, "command": "python3 -m http.server 80", "init": True}
+    web["healthcheck"] = {"test": "curl -fs localhost", "interval": "300ms", "retries": 200}
+    contents = {
+        "compose.yaml": json.dumps({"services": {"web": web}}),
+        "Dockerfile": f"FROM {image}\nCOPY README.md /built\n",
+    }
+    repo = target.user.repo(config, contents, name=name)
+    target.user.spwn_env("approve", "--yes", cwd=repo, check=False)
+    return repo
+
+
+def refusals(target):
+    """{a feature that the target refuses: words of the error}"""
+    refused = support.TABLE[target.row].refused
+    return {key: f"`{key}`" for key in FEATURES if key in refused} | target.also_refused
+
+
+def usable(target):
+    """The features that the target takes, if only to ignore them."""
+    return [key for key in FEATURES if key not in refusals(target) | target.untestable]
+
+
+class TestFeatures:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def session(cls, target):
+        lab.need("plugins")
+        write(target.user.home, {".claude/.credentials.json": '{"token": "first"}'})
+        session = Spwn(target.user).create(repo_with(target, usable(target), "equipped"))
+        yield session
+        session.delete()
+        assert not target.exists(session)
+
+    @pytest.fixture
+    def provides(self, session, target):
+        """Whether a feature is there to try. If not, the user has been told so."""
+
+        def check(feature):
+            if reason := target.untestable.get(feature):
+                pytest.skip(f"{type(target).__name__}: {reason}")
+            if words := refusals(target).get(feature):
+                repo = repo_with(target, [feature], feature)
+                refused = target.user.spwn_env("up", "--id", "refused", cwd=repo, check=False)
+                target.user.spwn_env("down", "refused")
+                assert refused.returncode == 2 and words in refused.stderr, refused.output
+                return False
+            is_ignored = feature in support.TABLE[target.row].ignored
+            assert (f"does not use `{feature}`" in session.created.output) == is_ignored
+            return not is_ignored
+
+        return check
+
+    def test_a_port_reaches_a_server_that_starts_later_on_loopback(self, session, provides):
+        if provides("ports"):
+            url = network.ports(session)["3000"]
+            assert url.startswith("http://127.0.0.1:") and url in session.created.output
+            assert session.sh("echo $SPWN_ENV_URL_3000") == url
+            network.serve(session, 3000, "a preview")
+            assert network.get(url) == "a preview"
+
+    def test_a_service_answers_to_its_name(self, session, provides):
+        if provides("services"):
+            assert network.reaches(session, "http://web/")
+
+    def test_the_image_is_built(self, session, provides):
+        if provides("dockerfile"):
+            assert session.sh("cat /built") == "A scratch project."
+
+    def test_only_listed_names_are_reached(self, session, provides):
+        if provides("network.allow"):
+            with network.outside(session.user, "listed.test", "unlisted.test") as outside:
+                lab.docker("network", "connect", outside, network.proxy_of(session))
+                assert network.reaches(session, "http://listed.test/")
+                assert not network.reaches(session, "http://unlisted.test/")
+
+    def test_a_renewed_login_travels_both_ways_and_so_does_a_logout(self, session):
+        on_host = session.user.home / ".claude/.credentials.json"
+        assert "first" in session.sh(f"cat {LOGIN}")
+        write(session.user.home, {"draft": '{"token": "of the host"}'})
+        (session.user.home / "draft").rename(on_host)
+        lab.eventually(lambda: "of the host" in session.sh(f"cat {LOGIN}"), "the host's login")
+        session.sh(f"cat >{LOGIN}.new && mv {LOGIN}.new {LOGIN}", input='{"token": "inside"}')
+        lab.eventually(lambda: "inside" in on_host.read_text(), "the session's login")
+        on_host.unlink()
+        lab.eventually(lambda: not session.sh(f"cat {LOGIN} || true"), "the logout")
+
+    def test_each_feature_outlasts_a_reboot(self, session, target):
+        working = set(usable(target)) - set(support.TABLE[target.row].ignored)
+        urls = network.ports(session)
+        target.reboot(session)
+        assert session.sh("echo $SPWN_ENV_SESSION") == session.id
+        if "ports" in working:
+            network.serve(session, 3000, "after the reboot")
+            assert network.get(urls["3000"]) == "after the reboot"
+        if "services" in working:
+            assert network.reaches(session, "http://web/")
+        if "network.allow" in working:
+            with network.HostServer() as server:
+                url = f"http://{lab.bridge()}:{server.server_port}/"
+                assert network.get(url) == "hello"
+                assert not network.reaches(session, url, "--noproxy", "*")
 
 
 def test_delete_leaves_nothing_and_can_be_repeated(session, target):

@@ -12,8 +12,6 @@ from contextlib import suppress
 
 import pytest
 
-from spwn_env.features import secrets
-from spwn_env.model.session import Session
 from tests.support import lab
 from tests.support.chaos import Chaos, assert_nothing_left
 from tests.support.relay import Relay
@@ -212,16 +210,6 @@ def test_relayed_output_stays_ours(user, spwn, image, repo):
     assert "the cause" in session.created.panel
     session.created.output.encode()  # fails on what was not UTF-8
     assert "\n99999\n" in user.spwn_env("logs", session.id).stdout
-
-
-def test_passed_values_outlast_a_reboot(user, spwn, image, repo):
-    config = {"image": image, "pass_env": ["TOKEN"]}
-    session = spwn.create(user.repo(config, name="other", approve=True), env={"TOKEN": "a 'b'\nc"})
-    lab.docker("kill", session.container)
-    secrets.forget(Session(user.sessions()[0]))
-    assert session.sh('echo "$TOKEN"') == "a 'b'\nc"
-    lab.docker("rm", "--force", session.container)
-    assert session.sh('echo "$TOKEN"') == "a 'b'\nc"
 
 
 def test_a_pane_takes_the_fix_for_a_config_that_never_worked(user, spwn, image, repo):

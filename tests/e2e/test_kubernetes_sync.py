@@ -1,5 +1,5 @@
-"""The tests of the sync once more, with its far end in a pod. They look at that end's files, so
-this pod, unlike a session's, is the administrator's and mounts their folder."""
+"""The sync's tests of each kind of traffic, once more with its far end in a pod. They look at that
+end's files, so this pod, unlike a session's, is the administrator's and mounts their folder."""
 
 import json
 import os
@@ -12,10 +12,15 @@ from spwn_env.providers.kubernetes import pods
 from spwn_env.transports.kubectl import Cluster, KubectlTransport
 from tests.support import lab
 from tests.support.cluster import IMAGE
-from tests.unit.test_sync import *  # noqa: F403
-
-# It brings a link of its own.
-del test_random_edits_on_both_sides_over_a_failing_link_are_never_lost  # noqa: F821
+from tests.unit.test_sync import (  # noqa: F401
+    make_pair,
+    pair,
+    test_an_emptied_remote_is_filled_again,
+    test_commits_travel_both_ways_and_so_does_a_rewind,
+    test_conflicts_keep_both_sides,
+    test_every_kind_of_change_travels,
+    test_the_first_sync_makes_a_repository_with_the_history,
+)
 
 
 @pytest.fixture(scope="module")

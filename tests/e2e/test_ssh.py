@@ -201,17 +201,6 @@ def test_a_transcript_never_overtakes_the_files_and_has_whole_lines(session):
     assert transcript.read_text() == '{"turn":0}\n'
 
 
-def test_a_renewed_login_travels_both_ways_and_so_does_a_logout(session):
-    here, there = session.user.home / ".claude/.credentials.json", "$CLAUDE_CONFIG_DIR/.cred*n"
-    here.write_text('{"token": 22}')
-    assert session.sh(f"cat {there}; echo '{{\"token\": 3}}' | tee {there} >/dev/null") == (
-        '{"token": 22}'
-    )
-    assert json.loads(here.read_text()) == {"token": 3}
-    here.unlink()
-    assert session.sh(f"cat {there} 2>/dev/null || echo none") == "none"
-
-
 def test_ports_are_forwarded_even_after_the_connection_was_lost(session, servers):
     url = session.user.spwn_env("ls", "--json").json()[0]["ports"]["8123"]
     # It holds the command's output, and logs each request there.

@@ -4,13 +4,24 @@ A module defines `TARGET`, a subclass of Target.
 """
 
 import importlib
+import os
 import pkgutil
+import signal
+from contextlib import suppress
 from typing import ClassVar
+
+from spwn_env.features import secrets
+from spwn_env.model.session import Session
 
 
 class Target:
-    # {name of a conformance test: why this provider cannot pass it}
+    row: str  # of the table in spwn_env/providers/support.py
+    # {name of a conformance test: why this provider cannot pass it}. Such a test has to fail.
     exceptions: ClassVar[dict[str, str]] = {}
+    # {a setting that the engine itself rules out: words of the error}
+    also_refused: ClassVar[dict[str, str]] = {}
+    # {a setting: why the lab cannot show it on this target}
+    untestable: ClassVar[dict[str, str]] = {}
     # Ways to break an environment that its prefix must heal: each is a method taking a session.
     faults: ClassVar[tuple[str, ...]] = ()
 
@@ -29,6 +40,21 @@ class Target:
     def beside_panes(self, session, *command):
         """Run a command where it sees the processes of all the session's panes."""
         return session.run(*command)
+
+    def reboot(self, session):
+        """Lose what the host holds in memory. What runs on another machine goes on."""
+        with suppress(FileNotFoundError, ProcessLookupError):
+            kill_supervisor(session)
+        secrets.forget(Session(folder_of(session)))
+
+
+def folder_of(session):
+    return session.user.state / "sessions" / session.id
+
+
+def kill_supervisor(session):
+    pid = int((folder_of(session) / "keeper/pid").read_text())
+    os.killpg(pid, signal.SIGKILL)
 
 
 def discover():

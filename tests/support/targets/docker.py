@@ -3,6 +3,7 @@ from tests.support.targets import Target
 
 
 class Docker(Target):
+    row = "docker"
     faults = ("pause", "stop", "remove")
 
     def config(self):
@@ -17,6 +18,10 @@ class Docker(Target):
 
     def exists(self, session):
         return bool(self.containers(session))
+
+    def reboot(self, session):
+        self.docker("kill", *self.containers(session))
+        super().reboot(session)
 
     def pause(self, session):
         self.docker("pause", *self.containers(session))

@@ -1,4 +1,7 @@
+from typing import ClassVar
+
 from tests.support import sshd
+from tests.support.targets import Target
 from tests.support.targets.docker_sync import DockerSync
 
 
@@ -6,6 +9,8 @@ class DockerOverSsh(DockerSync):
     """The lab's engine, reached only through devbox's socket."""
 
     faults = ("remove",)
+    untestable: ClassVar = {"ports": "devbox's loopback is not the engine's; see test_docker_sync"}
+    reboot = Target.reboot  # the engine is on another machine
 
     def __init__(self, user, request):
         super().__init__(user, request)

@@ -3,6 +3,7 @@ from tests.support.targets.docker import Docker
 
 
 class DockerSync(Docker):
+    row = "docker, sync"
     faults = (*Docker.faults, "remove_with_volumes")
 
     def config(self):

@@ -3,6 +3,7 @@ from tests.support.targets import Target
 
 
 class Kubernetes(Target):
+    row = "kubernetes"
     faults = ("evict", "remove")
 
     def __init__(self, user, request):

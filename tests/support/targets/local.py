@@ -4,8 +4,8 @@ from tests.support.targets import Target
 
 
 class Local(Target):
+    row = "local"
     exceptions: ClassVar = {
-        "test_the_prefix_heals_and_runs_its_command_once": "it has nothing to lose",
         "test_passed_values_outlast_a_reboot": "nothing of it outlasts one",
     }
 

@@ -1,4 +1,5 @@
 import shlex
+from typing import ClassVar
 
 from tests.support.targets import podman
 from tests.support.user import write
@@ -22,6 +23,7 @@ exec {docker} "$@"
 class RootlessPodman(podman.Podman):
     variable = "LAB_PODMAN_ROOTLESS"
     faults = ("stop", "remove")  # on cgroup v1, a rootless container cannot be paused
+    untestable: ClassVar = dict.fromkeys(["ports", "services"], "it has no network of its own")
 
     def __init__(self, user, request):
         super().__init__(user, request)

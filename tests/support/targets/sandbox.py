@@ -3,6 +3,8 @@ from tests.support.targets import local
 
 
 class Sandbox(local.Local):
+    row = "local, sandbox"
+
     def config(self):
         if not self.user.which("bwrap"):
             lab.missing("bubblewrap is not installed")

@@ -1,26 +1,16 @@
-import os
-import signal
 from typing import ClassVar
 
 from spwn_env.model.session import Session
 from tests.support import lab, sshd
-from tests.support.targets import Target
-
-
-def folder_of(session):
-    return session.user.state / "sessions" / session.id
+from tests.support.targets import Target, folder_of, kill_supervisor
 
 
 def name_of(session):
     return Session(folder_of(session)).name
 
 
-def kill_supervisor(session):
-    pid = int((folder_of(session) / "keeper/pid").read_text())
-    os.killpg(pid, signal.SIGKILL)
-
-
 class Ssh(Target):
+    row = "ssh"
     faults = ("kill_supervisor", "drop_connection", "remove")
     exceptions: ClassVar = {
         "test_commands_start_in_the_worktree_at_its_own_path": "that path would need root there"
