@@ -24,6 +24,7 @@ lint:
 	$(RUN) tool ruff check
 	$(RUN) tool ruff format --check
 	$(RUN) tool mypy
+	$(RUN) tool lint-imports
 	@echo shellcheck
 	@$(RUN) tool shellcheck --external-sources $(SCRIPTS)
 
