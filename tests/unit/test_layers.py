@@ -9,9 +9,6 @@ import grimp
 
 from tests.support.lab import CHECKOUT
 
-# Imports that close a cycle and have yet to be removed, as (importer, imported).
-KNOWN_CYCLES = {("providers.docker.devcontainer_features", "providers.docker.build")}
-
 
 def test_the_layers_hold():
     argv = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
@@ -23,6 +20,4 @@ def test_no_modules_import_each_other():
     """Imports inside functions and under TYPE_CHECKING count."""
     graph = grimp.build_graph("spwn_env", cache_dir=None)
     imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
-    for importer, imported in KNOWN_CYCLES:
-        imports[f"spwn_env.{importer}"].discard(f"spwn_env.{imported}")
     graphlib.TopologicalSorter(imports).prepare()  # its error names a cycle
