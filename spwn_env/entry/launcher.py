@@ -12,6 +12,7 @@ from spwn_env import scripts
 from spwn_env.config import variables
 from spwn_env.environment import Environment
 from spwn_env.features import secrets
+from spwn_env.features.agents import CLAUDE
 from spwn_env.model.session import Session
 from spwn_env.scripts import exports
 from spwn_env.util import process
@@ -52,6 +53,7 @@ def script(session: Session, *parts: str, **own: str) -> str:
         "python": python,
         "main": main,
         "path": path,
+        "transcripts": str(CLAUDE.host_folder / "projects"),
         "context": "\n".join(restore),
         **own,
     }

@@ -65,3 +65,25 @@ while :; do
 done
 spwn_names_a_program "$@" ||
     spwn_refuse "No command was given." "Usage: $0 --tty|--pipe [--cwd DIR] COMMAND…"
+
+# spwn opens a session's agent with `--session-id ID` once, and with `--resume ID` ever after. If
+# that first pane was refused, there is nothing to resume, and the session could never open.
+spwn_previous='' spwn_unborn=''
+for spwn_word; do
+    case $spwn_previous:$spwn_word in
+        *:--fork-session) spwn_unborn='' && break ;;
+        --session-id:*[!0-9a-f-]* | --resume:*[!0-9a-f-]*) ;;
+        --session-id:?*) { true >"$spwn_folder/conversation-$spwn_word"; } 2>/dev/null ;;
+        --resume:?*)
+            [ ! -e "$spwn_folder/conversation-$spwn_word" ] || spwn_unborn=yes
+            for spwn_file in "$spwn_transcripts"/*/"$spwn_word.jsonl"; do
+                [ ! -e "$spwn_file" ] || spwn_unborn=''
+            done
+            ;;
+    esac
+    spwn_previous=$spwn_word
+done
+[ -z "$spwn_unborn" ] || for spwn_word; do
+    [ "$spwn_word" != --resume ] || spwn_word=--session-id
+    shift && set -- "$@" "$spwn_word"
+done
