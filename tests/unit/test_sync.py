@@ -374,7 +374,8 @@ far.communicate()
         return [sys.executable, "-IS", "-c", self.RELAY, str(self.budget)]
 
 
-@pytest.mark.parametrize("seed", range(3))
+# Each seed takes seconds, so `make unit` tries one.
+@pytest.mark.parametrize("seed", range(3 if "LAB_DOCKER_HOST" in os.environ else 1))
 def test_random_edits_on_both_sides_over_a_failing_link_are_never_lost(
     make_pair, seed, monkeypatch
 ):
