@@ -1,13 +1,12 @@
 """`copy`: ignored files, such as .env, that a new worktree lacks."""
 
-import glob
 import os
 import shutil
 import tempfile
 from collections.abc import Iterable
 
 from spwn_env.model.repo import Repo
-from spwn_env.util import output, process
+from spwn_env.util import globs, output, process
 
 
 def copy_from_main(repo: Repo, entries: Iterable[str]) -> None:
@@ -16,8 +15,8 @@ def copy_from_main(repo: Repo, entries: Iterable[str]) -> None:
         return
     for entry in entries:
         is_literal = os.path.lexists(os.path.join(repo.main, entry))
-        matches = glob.glob(entry, root_dir=repo.main, recursive=True, include_hidden=True)
-        names = [entry] if is_literal else [name for name in matches if _is_plain(repo.main, name)]
+        matches = (n for n in globs.matches(repo.main, entry) if globs.is_plain(repo.main, n))
+        names = [entry] if is_literal else list(matches)
         if not names:
             output.warn(f"`copy` names {entry}, which {repo.main} does not have.")
         for name in names:
@@ -26,7 +25,7 @@ def copy_from_main(repo: Repo, entries: Iterable[str]) -> None:
 
 def _copy(repo: Repo, name: str) -> None:
     source, target = os.path.join(repo.main, name), os.path.join(repo.worktree, name)
-    if os.path.lexists(target) or not _is_plain(repo.worktree, name):
+    if os.path.lexists(target) or not globs.is_plain(repo.worktree, name):
         return
     asked = f"./{name}/" if os.path.isdir(source) else f"./{name}"
     git = [process.require("git", "Install git."), "-c", "core.fsmonitor=", "check-ignore", "-q"]
@@ -41,9 +40,3 @@ def _copy(repo: Repo, name: str) -> None:
         else:
             shutil.copy2(source, draft)
         shutil.move(draft, target)
-
-
-def _is_plain(root: str, name: str) -> bool:
-    """Whether no link leads `name` elsewhere."""
-    path = os.path.normpath(os.path.join(root, name))
-    return os.path.realpath(path) == path
