@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -89,6 +90,13 @@ class Workspace(Feature, ABC):
     @abstractmethod
     def before_turn_commit(self) -> None:
         """spwn is about to run git in the worktree."""
+
+    def carry(self, by_host: bool = False) -> None:
+        """Bring the session and the host into step. `by_host`: no command has run since."""
+
+    def watched(self) -> tuple[list[Path], list[Path]]:
+        """Paths on the host whose change calls for `carry`: at once, and when there is time."""
+        return [], []
 
     def place_mounts(self, plan: Plan, worktree: str) -> None:
         """Add the config's mounts. Those in the workspace go where the worktree is inside."""

@@ -115,6 +115,7 @@ def _open(session: Session, request: Request) -> None:
 
 def _up(session: Session, request: Request, rebuild: bool, ask: Ask | None) -> None:
     record = session.record
+    request = structs.replace(request, base=request.base or record.request.base)
     if record.spec is None:
         record.state = State()
         if record.request != request:

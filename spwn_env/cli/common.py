@@ -47,14 +47,16 @@ def request_here(provider: str | None = None, image: str | None = None) -> Reque
     of_hook = os.environ.get("SPWN_WORKTREE") if spwn.in_hook() else None
     folder = of_hook or os.getcwd()
     project = os.environ.get("SPWN_PROJECT_DIR") if of_hook else None
-    return Request(str(worktree_root(folder) or os.path.abspath(folder)), project, provider, image)
+    base = os.environ.get("SPWN_BASE_BRANCH") if of_hook else None
+    root = str(worktree_root(folder) or os.path.abspath(folder))
+    return Request(root, project, provider, image, base)
 
 
 def asker() -> Callable[[str], bool] | None:
     """A way to ask for consent, if anybody is there."""
     if os.environ.get("SPWN_BIN"):
         return spwn.ask
-    return _ask_on_terminal if os.isatty(0) and os.isatty(2) else None
+    return ask_on_terminal if os.isatty(0) and os.isatty(2) else None
 
 
 def print_json(value: object) -> None:
@@ -93,6 +95,6 @@ def _branch_of(session: Session) -> str | None:
     return None
 
 
-def _ask_on_terminal(question: str) -> bool:
+def ask_on_terminal(question: str) -> bool:
     print(output.harmless(question), "[y/N] ", end="", file=sys.stderr, flush=True)
     return sys.stdin.readline().strip().lower() in ("y", "yes")

@@ -20,6 +20,7 @@ class Request(Frozen, frozen=True):
     project: str | None = None
     provider: str | None = None
     image: str | None = None
+    base: str | None = None  # the branch that the session's own started from
 
 
 class Endpoint(Frozen, frozen=True):
@@ -109,6 +110,9 @@ class State(Struct):
     sources: dict[str, int] = {}  # each mounted path -> its inode; 0 for a file
     empty_folders: list[str] = []  # mount points that we made in the worktree
     guards: Guards | None = None
+    has_private_git: bool = False
+    private_folders: list[str] = []  # the protected ones, which the session has a copy of
+    mount_points: dict[str, int] = {}  # each folder of the worktree under a mount -> its inode
 
     env: dict[str, str] | None = None  # the Plan's variables
     container_env: dict[str, str] = {}  # those inside that a passed value's text refers to

@@ -2,10 +2,17 @@
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from spwn_env.errors import UsageError
 from spwn_env.model.spec import Frozen
 from spwn_env.util import process
+
+
+class Setting(NamedTuple):
+    scope: str
+    key: str
+    value: str
 
 
 class Repo(Frozen, frozen=True):
@@ -22,13 +29,19 @@ class Repo(Frozen, frozen=True):
             return None
         return head.removeprefix("ref: refs/heads/") if head.startswith("ref: ") else head[:8]
 
-    def git_config(self, *scopes: str) -> dict[str, str]:
-        """The settings that git has in this worktree, on the host: all, or those of `scopes`."""
+    @property
+    def main_head(self) -> bytes:
+        return Path(self.common_dir, "HEAD").read_bytes()
+
+    def git_settings(self) -> list[Setting]:
+        """Those that git has in this worktree, on the host, the weakest first."""
         argv = [process.require("git", "Install git."), "config", "-z", "--show-scope", "--list"]
         fields = os.fsdecode(process.run(argv, cwd=self.worktree, timeout=10).stdout).split("\0")
-        scoped = zip(fields[::2], fields[1::2], strict=False)
-        entries = (entry.partition("\n") for scope, entry in scoped if scope in (scopes or [scope]))
-        return {key: value for key, _, value in entries}
+        rows = zip(fields[::2], (entry.partition("\n") for entry in fields[1::2]), strict=False)
+        return [Setting(scope, key, value if has else "true") for scope, (key, has, value) in rows]
+
+    def git_config(self, *scopes: str) -> dict[str, str]:
+        return {s.key: s.value for s in self.git_settings() if s.scope in (scopes or [s.scope])}
 
 
 def find_repo(folder: str | Path, project: str | None = None) -> Repo:

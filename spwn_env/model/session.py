@@ -54,6 +54,11 @@ class Session:
     supervisor_dir = _File("keeper")
     connection_lock = _File("link")
     sync_dir = _File("sync")
+    history_file = _File("history.json")
+    private_git = _File("git/common")  # these three are mounted over the host's, with `bind`
+    private_main = _File("git/main")
+    private_files = _File("git/files")
+    in_step = _File("git/in-step")
     agent_files = _File("agent-files.json")
     outputs_dir = _File("outputs")  # the session's own copy of a cached setup's folders
     home_dir = _File("home")  # a sandbox's

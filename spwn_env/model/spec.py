@@ -125,6 +125,7 @@ class Spec(Frozen, frozen=True):
     mounts: tuple[Mount, ...] = ()
     copy: tuple[str, ...] = ()
     workspace: Literal["bind", "sync"] = "bind"
+    git: Literal["private", "shared"] = "private"
     idle_timeout: float = 1800  # seconds
     env: dict[str, str] = {}
     pass_env: tuple[str, ...] = ()

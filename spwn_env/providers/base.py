@@ -8,7 +8,7 @@ from spwn_env.model.finding import Finding
 from spwn_env.model.plan import Plan
 from spwn_env.model.record import RemotePaths
 from spwn_env.model.session import Session
-from spwn_env.model.spec import Spec
+from spwn_env.model.spec import Mount, Spec
 from spwn_env.model.system import REMOTE, Machine, System
 from spwn_env.transports import Transport
 
@@ -52,6 +52,11 @@ class Provider(ABC):
     @property
     def machine(self) -> Machine:
         return REMOTE
+
+    @property
+    def transport(self) -> Transport:
+        """How to run our own scripts there, as the session's user."""
+        raise NotImplementedError
 
     @abstractmethod
     def resolve(self) -> Resolution:
@@ -154,6 +159,9 @@ class BindProvider(Provider):
     def mount_table(self) -> str:
         return ""
 
+    def run_bare(self, mounts: list[Mount]) -> None:
+        """In place of one that is not running, start one that has only these, for `transport`."""
+
     def use_snapshot(self, key: str) -> bool:
         """Have `create` start from the cached setup of this key. False if there is none."""
         return False
@@ -176,10 +184,6 @@ class SyncProvider(Provider):
     copy_outlives_rebuild = True
     # Whether `inspect` is cheap enough to come before every command.
     inspects_quickly = False
-
-    @property
-    @abstractmethod
-    def transport(self) -> Transport: ...
 
     @property
     def step_transport(self) -> Transport:

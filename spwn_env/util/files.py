@@ -8,7 +8,13 @@ from _blake2 import blake2b  # hashlib's own, without the cost of loading OpenSS
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
+import msgspec
+
+from spwn_env.errors import SpwnEnvError
+
+T = TypeVar("T")
 PACKAGE = Path(__file__).parents[1]
 _INVISIBLE = "[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]"  # HFS+ ignores these in a name
 _SHORT_WAITS = 100  # two seconds are not worth a message
@@ -51,6 +57,28 @@ def write_atomically(path: Path, content: bytes | str, mode: int = 0o600) -> Non
     except BaseException:
         partial.unlink(missing_ok=True)
         raise
+
+
+def read_versioned(path: Path, kind: type[T], version: int) -> T | None:
+    """A stored format. None if the file is missing or damaged."""
+    try:
+        raw = msgspec.json.decode(path.read_bytes())
+        if raw["version"] > version:
+            raise SpwnEnvError(f"{path} was written by a newer spwn-env.", "Upgrade spwn-env.")
+        return msgspec.convert(raw, kind)
+    except (FileNotFoundError, msgspec.MsgspecError, KeyError, TypeError, ValueError):
+        return None
+
+
+def encoded(value: object) -> bytes:
+    """JSON that is equal for equal values."""
+    return msgspec.json.encode(value, order="deterministic")
+
+
+def backdate(path: str | Path) -> None:
+    """Make it older than any file written now, even to a shell that counts whole seconds."""
+    with suppress(FileNotFoundError):
+        os.utime(path, (time.time() - 2,) * 2, follow_symlinks=False)
 
 
 @contextmanager

@@ -13,8 +13,10 @@ WHICH = ["--", "printenv", "SPWN_ENV_SESSION"]
 # Makes a session as the first release did, which kept the links in the state folder's path.
 OLD_UP = """
 import os
-from spwn_env import files, lifecycle
-from spwn_env.state import Request, Session
+from spwn_env import lifecycle
+from spwn_env.model.record import Request
+from spwn_env.model.session import Session
+from spwn_env.util import files
 lifecycle.up(Session(files.state_dir() / "sessions/one"), Request(os.getcwd()))
 """
 

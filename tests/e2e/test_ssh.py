@@ -360,9 +360,10 @@ def test_an_old_copy_of_an_agent_gives_way_to_a_new_one(user, servers):
 
 def test_commands_end_when_the_heartbeat_stays_away(user):
     """The script that waits most of a day there, run here with a tenth of a second for a minute."""
-    scripts = {f"scripts/{name}": scripts.source(name) for name in ("vigil.sh", "reap.sh")}
+    names = {"vigil.sh": "inside/watchdog.sh", "reap.sh": "inside/reap.sh"}
+    texts = {f"scripts/{name}": scripts.source(ours) for name, ours in names.items()}
     token = f"{uuid.uuid4()}-"
-    write(user.root, {**scripts, f"run/{token}open": ""})
+    write(user.root, {**texts, f"run/{token}open": ""})
     script = f"""SPWN_ENV_PANE={token}open sleep 60 & command=$!
     sh scripts/vigil.sh {token} 0.1 15 &
     for _ in $(seq 60); do : >run/beat; sleep 0.04; done

@@ -146,7 +146,7 @@ class DockerProvider(BindProvider, SyncProvider):
             files.remove_tree(session.outputs_dir)
         image = session.state.image
         tag = image.tag if image else session.record.fingerprints["image"]
-        ours = (str(session.run_dir), str(session.outputs_dir))
+        ours = map(str, (session.run_dir, session.outputs_dir, session.private_git.parent))
         ownership.reclaim(engine, session, tag, session.repo, *ours)
 
     def after_steps(self) -> None:
@@ -220,6 +220,12 @@ class DockerProvider(BindProvider, SyncProvider):
     def mount_table(self) -> str:
         return os.fsdecode(self._container.sh(self.system().user, "cat /proc/self/mountinfo"))
 
+    def run_bare(self, mounts: list[Mount]) -> None:
+        session, engine = self.session, self._engine
+        container.remove(engine, session, session.name)
+        bare = ContainerSpec(self._user_image().tag, mounts=mounts, args=["--network=none"])
+        bare.run(engine, session, session.name)
+
     def use_snapshot(self, key: str) -> bool:
         return self._cache.use(key)
 
@@ -284,10 +290,7 @@ class DockerProvider(BindProvider, SyncProvider):
         session, engine = self.session, self._engine
         if not engine.api("GET", f"/volumes/{session.name}-work"):
             return False
-        container.remove(engine, session, session.name)
-        copy = volumes.of_copy(engine, session, session.paths)
-        bare = ContainerSpec(self._user_image().tag, mounts=copy, args=["--network=none"])
-        bare.run(engine, session, session.name)
+        self.run_bare(volumes.of_copy(engine, session, session.paths))
         return True
 
     def describe_copy(self, paths: RemotePaths) -> str:
@@ -444,6 +447,7 @@ class DockerProvider(BindProvider, SyncProvider):
         if self._is_synced:
             volumes.own_copy(engine, session, image)
         else:
+            folders += (str(session.private_git.parent),)
             ownership.reclaim(engine, session, image.tag, session.repo, *folders, only_roots=True)
 
     def _sidecars(self) -> "Sidecars | None":

@@ -3,7 +3,7 @@
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from shlex import join
 
@@ -16,6 +16,7 @@ from spwn_env.model.spec import DEFAULT_PIDS, Mount, Spec
 from spwn_env.providers import mounts
 from spwn_env.providers.base import Keep, Observation, Resolution
 from spwn_env.providers.process.local import LocalProvider
+from spwn_env.transports import Transport
 from spwn_env.util import files, process
 
 _ISOLATION = ("--unshare-user", "--unshare-pid", "--unshare-ipc", "--cap-drop", "ALL")
@@ -25,7 +26,21 @@ _IOCTL = {"x86_64": (0xC000003E, 16), "aarch64": (0xC00000B7, 29)}
 _REMEDY = 'Install bubblewrap (Linux only), or use provider = "docker".'
 
 
+class _SandboxTransport(Transport):
+    name = "the sandbox"
+
+    def __init__(self, words: list[str]) -> None:
+        self._words = words
+
+    def argv(self, command: Sequence[str], *, tty: bool = False) -> list[str]:
+        return [*self._words, *command]
+
+
 class SandboxProvider(LocalProvider):
+    @property
+    def transport(self) -> Transport:
+        return _SandboxTransport(self.session.state.sandbox)
+
     def resolve(self) -> Resolution:
         _require()
         if self.spec.limits.pids and not _can_limit_processes():
