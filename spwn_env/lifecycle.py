@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 
 from msgspec import structs
 
@@ -126,10 +127,7 @@ def _up(session: Session, request: Request, rebuild: bool, ask: Ask | None) -> N
     starts_anew = rebuild or record.stage != "created"
     if starts_anew:
         session.log.unlink(missing_ok=True)
-    loaded = _approved_config(session, request, repo, ask, uninitialized=starts_anew)
-    if starts_anew and loaded.spec.steps_of(["initialize"]):
-        steps.run_on_host(session, loaded.spec, repo.worktree)  # they may make files that it names
-        loaded = _approved_config(session, request, repo, ask)
+    loaded, initialized = _approved_config(session, request, repo, ask, starts_anew)
 
     if record.spec is None:
         record.request, record.repo = request, repo
@@ -143,6 +141,11 @@ def _up(session: Session, request: Request, rebuild: bool, ask: Ask | None) -> N
         spec = config.with_image_metadata(spec, repo, metadata)
     if spec != loaded.spec:
         _approve(repo, spec, ask)
+    if record.spec and record.spec.edition < spec.edition and not (starts_anew or change):
+        from spwn_env.config import upgrade
+
+        if upgrade.explains(record, spec, fingerprints, loaded.sources):
+            spec, fingerprints = record.spec, record.fingerprints
 
     why = change or (
         "--rebuild was given" if rebuild else _what_changed(record, spec, fingerprints)
@@ -161,7 +164,7 @@ def _up(session: Session, request: Request, rebuild: bool, ask: Ask | None) -> N
         record.was_ready &= record.stage == "created"
         record.spec, record.fingerprints = spec, dict(fingerprints)
         session.save()
-    _converge(Environment(session), initialized=starts_anew)
+    _converge(Environment(session), initialized=initialized)
 
 
 def _change_of_place(record: Record, repo: Repo, spec: Spec) -> str:
@@ -200,14 +203,28 @@ def _location(spec: Spec) -> object:
 
 
 def _approved_config(
-    session: Session, request: Request, repo: Repo, ask: Ask | None, *, uninitialized: bool = False
-) -> config.Config:
-    loaded = config.load(
-        repo, provider=request.provider, image=request.image, uninitialized=uninitialized
-    )
+    session: Session, request: Request, repo: Repo, ask: Ask | None, starts_anew: bool
+) -> tuple[config.Config, bool]:
+    """The config, and whether its initializeCommand has run: that may make files which it names."""
+    load = partial(config.load, repo, provider=request.provider, image=request.image)
+    loaded, last = load(uninitialized=True), session.record.spec
+    first = tuple(loaded.spec.steps_of(["initialize"]).values())
+    initializes = bool(first) and (starts_anew or not loaded.is_whole or _lacks_a_file(last))
+    if initializes:
+        secrets.remember(session, loaded.spec)
+        # What else it seems to ask for may only come of the missing files.
+        if approval.pending(repo, Spec(steps=first, asks=loaded.first_asks)):
+            _approve(repo, loaded.spec, ask)
+        steps.run_on_host(session, loaded.spec, repo.worktree)
+        loaded = load()
     secrets.remember(session, loaded.spec)
     _approve(repo, loaded.spec, ask)
-    return loaded
+    return loaded, initializes
+
+
+def _lacks_a_file(spec: Spec | None) -> bool:
+    built = [spec.build.dockerfile] if spec and spec.build and not spec.build.inline else []
+    return bool(spec and not all(map(os.path.exists, (*spec.env_files, *built))))
 
 
 def _converge(environment: Environment, *, initialized: bool) -> None:

@@ -19,6 +19,9 @@ class Config(Frozen, frozen=True):
     origins: dict[str, str]  # a dotted key -> the flag, variable or file that set it
     ignored: tuple[str, ...] = ()  # what the repo's files say that has no effect
     warnings: tuple[str, ...] = ()
+    sources: tuple[str, ...] = ()  # with a devcontainer or Compose, the files that were read
+    first_asks: tuple[str, ...] = ()  # those of the Spec's that the initializeCommand needs
+    is_whole: bool = True  # False: the rest cannot be read until the initializeCommand has run
 
 
 def load(
@@ -31,8 +34,8 @@ def load(
 ) -> Config:
     """A `preview` changes no file, and only warns of a missing one that `up` would need.
 
-    While `uninitialized`, a missing file is let pass if an initializeCommand may yet make it. The
-    caller runs that, and loads again.
+    While `uninitialized`, a fault is let pass if an initializeCommand may yet mend it. The caller
+    runs that, and loads again.
     """
     chosen, defaults = layers.chosen(repo, provider, image), layers.users_defaults()
     if dockerfile := layers.in_checkouts(repo, ".spwn/env/Dockerfile"):
@@ -40,6 +43,11 @@ def load(
     settings = Settings([*chosen, *defaults])
     devcontainer, notes = _choose_devcontainer(repo, Settings(chosen), settings)
     if not (devcontainer or settings.get("services.compose")):
+        for key in filter(settings.from_repo, ("services.only", "services.profiles")):
+            raise UsageError(
+                f"{settings.origins()[key]}: `{key}` needs a Compose file.",
+                'Name it under [services], as in compose = "compose.yaml".',
+            )
         return Config(_spec(repo, settings), settings.origins(), notes)
 
     from spwn_env.config import merge
@@ -53,7 +61,9 @@ def load(
     settings = Settings([*chosen, layer, *defaults])
     spec = merge.merge(_spec(repo, settings), builder, settings, layer)
     origins = merge.origins(builder) | settings.origins()
-    return Config(spec, origins, (*notes, *builder.ignored), tuple(builder.warnings))
+    sources = (*(each.origin for each in settings.layers), *builder.sources, *builder.env_files)
+    ignored, warnings = (*notes, *builder.ignored), tuple(builder.warnings)
+    return Config(spec, origins, ignored, warnings, sources, builder.first_asks, builder.is_whole)
 
 
 def with_image_metadata(spec: Spec, repo: Repo, label: str) -> Spec:

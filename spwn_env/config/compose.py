@@ -94,7 +94,13 @@ def read(
     wanted = variables.host_names(json.dumps([kept, [b.args for b in project.builds.values()]]))
     builder.read_host(name for name in wanted if env_files.is_alias(name))
     builder.services = Services(
-        tuple(paths), main, kept, project.builds, tuple(project.aliases), tuple(attached)
+        tuple(paths),
+        main,
+        kept,
+        project.builds,
+        tuple(project.aliases),
+        tuple(attached),
+        published=project.published,
     )
 
 
@@ -132,6 +138,7 @@ class _Project:
         self.builds: dict[str, Build] = {}
         self.volumes: dict[str, Any] = {}
         self.aliases: list[str] = []
+        self.published: dict[str, dict[int, int]] = {}
         self.builders = {
             service["image"]: service["build"]
             for service in model.get("services", {}).values()
@@ -169,6 +176,9 @@ class _Project:
                 self.builder.ignore(f"port {port['target']} of {name}", "only TCP is published")
             elif service.get("network_mode") != "host":
                 self.builder.add_port("" if is_attached else name, int(port["target"]))
+                # Of a range, Docker takes the first that is free.
+                if outside := int(str(port.get("published") or 0).partition("-")[0]):
+                    self.published.setdefault(name, {})[outside] = int(port["target"])
         self._join_network(name, service, is_attached)
 
     def _join_network(self, name: str, service: Service, is_attached: bool) -> None:
@@ -434,6 +444,7 @@ class _Reader:
         if not os.path.exists(path):
             raise _Missing(f"The Compose file {path} is missing.", "Add it, or correct its path.")
         self.builder.permissions.extend(permissions.read(self.builder.repo, path))
+        self.builder.sources.append(path)
         self.texts[path] = reading.read_text(Path(path))
         documents = _documents(path, self.texts[path])
         for key, node in _entries(path, documents):

@@ -80,6 +80,8 @@ KEYS: dict[str, Callable[[object], Any]] = {
     "setup.inputs": distinct(values.inner_path),
     "setup.outputs": distinct(_output),
     "services.compose": distinct(values.word),
+    "services.only": distinct(values.name),
+    "services.profiles": distinct(values.name),
     "network.allow": distinct(_allowed),
     "local.sandbox": values.flag,
     "ssh.host": values.name,

@@ -91,6 +91,7 @@ def merge(spec: Spec, builder: SpecBuilder, settings: Settings, layer: Layer) ->
         override_command=builder.override_command,
         entrypoint=builder.entrypoint,
         command=builder.command,
+        edition=1,
         asks=tuple(dict.fromkeys([*spec.asks, *builder.permissions, *of_build, *of_mounts])),
     )
 

@@ -126,6 +126,7 @@ def initialize(builder: SpecBuilder, value: object) -> None:
         commands.append(command)
     if commands:
         builder.steps.append(Step("initialize", "initializeCommand", tuple(commands)))
+        builder.first_asks = tuple(builder.permissions)
 
 
 def _with_late_values(builder: SpecBuilder, command: Command) -> Command:

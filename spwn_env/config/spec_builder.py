@@ -35,6 +35,12 @@ class SpecBuilder:
         self.override_command = True
         self.entrypoint: Command | None = None
         self.command: Command | None = None
+        self.container_user: str | None = None
+        self.working_dir: str | None = None
+        self.other_folders: list[str] = []
+        self.sources: list[str] = []
+        self.first_asks: tuple[str, ...] = ()
+        self.is_whole = True
         self.env_files: list[str] = []
         self.host_names: list[str] = []
         self.permissions: list[str] = []
@@ -48,10 +54,16 @@ class SpecBuilder:
 
     def cannot_read(self, error: UsageError) -> None:
         """A file or a program that `up` needs is not there. `config` can still show the rest."""
-        if self.preview:
-            self.warnings.append(f"{error.cause} {error.remedy}")
-        elif not (self.uninitialized and any(step.phase == "initialize" for step in self.steps)):
+        if not (self.preview or self.awaits_initializing):
             raise error
+        self.is_whole = False
+        remedy = "initializeCommand may mend that." if self.awaits_initializing else error.remedy
+        self.warnings.append(f"{error.cause} {remedy}")
+
+    @property
+    def awaits_initializing(self) -> bool:
+        is_early = self.preview or self.uninitialized
+        return is_early and any(step.phase == "initialize" for step in self.steps)
 
     def read_host(self, names: Iterable[str]) -> None:
         for name in names:

@@ -32,6 +32,8 @@ class Mount(Frozen, frozen=True):
     read_only: bool = False
     kind: Literal["bind", "volume", "tmpfs"] = "bind"
     private: bool = False  # a volume of this session alone, which `down` removes
+    options: tuple[str, ...] = ()  # further fields of `--mount`; for a tmpfs, those of `--tmpfs`
+    create: bool = False  # a missing source is made, as a folder
 
     def in_home(self, home: str) -> "Mount":
         """With a target's `~` filled in."""
@@ -46,6 +48,8 @@ class Build(Frozen, frozen=True):
     target: str | None = None
     options: tuple[str, ...] = ()
     cache_from: tuple[str, ...] = ()
+    contexts: "dict[str, str | Build]" = {}  # further ones by name: a folder, a URL or a build
+    inline: str | None = None  # the Dockerfile's text, if it has no file
 
 
 class Step(Frozen, frozen=True):
@@ -79,6 +83,8 @@ class Services(Frozen, frozen=True):
     aliases: tuple[str, ...] = ()  # names under which the services reach the session
     attached: tuple[str, ...] = ()  # services that share the session's localhost
     ports: tuple[str, ...] = ()  # "service:port", each given a loopback port on the host
+    # By service, the main one too: each host port that the file publishes -> its target.
+    published: dict[str, dict[int, int]] = {}
 
     def host_files(self) -> list[str]:
         """The paths on the host that the services mount."""
@@ -144,10 +150,14 @@ class Spec(Frozen, frozen=True):
     kubernetes: Kubernetes = Kubernetes()
     run_args: tuple[str, ...] = ()  # further arguments of `docker run`
     workspace_folder: str | None = None  # a second path inside that shows the worktree
+    other_folders: tuple[str, ...] = ()  # more such paths
     entrypoints: tuple[str, ...] = ()  # shell lines run as root when the container starts
     override_command: bool = True  # False: the image's own command runs too
     entrypoint: Command | None = None  # these two replace the image's own
     command: Command | None = None
+    container_user: str | None = None  # "user[:group]" of that command
+    working_dir: str | None = None  # of that command
+    edition: int = 0  # of the devcontainer and Compose readers; see config/upgrade.py
     asks: tuple[str, ...] = ()  # what the repo's config asks of the host, a line each
 
     @property

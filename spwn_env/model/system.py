@@ -30,6 +30,7 @@ class System(Struct):
     login_env: dict[str, str] = {}  # what a login shell adds to a plain command's variables
     rootless: bool = False  # of the engine: the container's root is then the host's user
     selinux: bool = False
+    for_root: bool = False  # `user` stands in for root, who is the devcontainer's user
 
 
 def parse_probe(printed: bytes) -> tuple[System, dict[str, str]]:

@@ -12,6 +12,9 @@ from spwn_env.util import files, output
 
 
 def require_source(mount: Mount) -> None:
+    if mount.create and not os.path.lexists(mount.source):
+        with suppress(OSError):  # the engine would make it as root
+            os.makedirs(mount.source)
     if mount.kind == "bind" and not os.path.exists(mount.source):
         raise SpwnEnvError(
             f"{mount.source} is to be mounted, but does not exist.",

@@ -10,6 +10,11 @@ from pathlib import Path
 from shlex import quote
 
 FOLDER = Path(__file__).parent
+# Names that some `sh` holds read-only, fills in itself or acts on, and those of our own scripts.
+_RESERVED = (
+    r"E?UID|PPID|GROUPS|SHELLOPTS|BASH(OPTS|PID|_(?!ENV)\w+)|KSH_VERSION|S?RANDOM|SECONDS|LINENO"
+    r"|EPOCH\w+|HISTCMD|FUNCNAME|DIRSTACK|PIPESTATUS|OPTIND|IFS|CDPATH|_|spwn_\w+"
+)
 
 
 @cache
@@ -25,7 +30,7 @@ def exports(env: Mapping[str, str]) -> str:
     """Shell text that gives these variables to the command in "$@"."""
     return "\n".join(
         f"export {name}={quote(value)}"
-        if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)
-        else f'set -- env {quote(f"{name}={value}")} "$@"'  # a shell cannot hold a name like a.b
+        if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) and not re.fullmatch(_RESERVED, name)
+        else f'set -- env {quote(f"{name}={value}")} "$@"'  # a shell cannot hold UID, or a.b
         for name, value in env.items()
     )

@@ -129,7 +129,9 @@ def observe(found: Any) -> Observation:
 
 
 def mount_flag(mount: Mount, *options: str) -> str:
-    fields = [f"type={mount.kind}", f"target={mount.target}", *options]
+    if mount.kind == "tmpfs" and mount.options:  # `--mount` takes few of these
+        return f"--tmpfs={mount.target}:{','.join([*mount.options, *['ro'] * mount.read_only])}"
+    fields = [f"type={mount.kind}", f"target={mount.target}", *mount.options, *options]
     fields += [f"source={mount.source}"] if mount.source and mount.kind != "tmpfs" else []
     fields += ["readonly"] if mount.read_only else []
     return "--mount=" + ",".join('"{}"'.format(field.replace('"', '""')) for field in fields)

@@ -1,0 +1,61 @@
+"""Telling a config that has changed from one that a newer spwn-env only reads better."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+
+from spwn_env.config import env_files, variables
+from spwn_env.model.record import Record
+from spwn_env.model.spec import Spec
+from spwn_env.util import output
+
+# What the first edition of the readers left out of a Spec, and what replaces no environment.
+_UNSEEN = ("edition", "other_folders", "container_user", "working_dir", "host_names")
+_HARMLESS = ("asks", "idle_timeout")
+# What it could fill in otherwise.
+_REREAD = {
+    *("services", "ports", "mounts", "env", "env_files", "run_args", "build", "steps"),
+    *("workspace_folder", "override_command", "entrypoint", "command"),
+}
+
+
+def explains(
+    record: Record, spec: Spec, fingerprints: Mapping[str, str], sources: Iterable[str]
+) -> bool:
+    """Whether the upgrade is all that sets `spec` apart. `sources` are the files it came from."""
+    if record.spec is None or record.spec.edition >= spec.edition:
+        return False
+    if any(fingerprints.get(name, was) != was for name, was in record.fingerprints.items()):
+        return False
+    old, new = _comparable(record.spec), _comparable(spec)
+    if not (keys := {key for key in {*old, *new} if old.get(key) != new.get(key)}):
+        return True
+    written = (os.path.getmtime(path) for path in sources if os.path.exists(path))
+    if keys - _REREAD or max(written, default=0) > record.created:
+        return False
+    output.say(
+        f"this environment was made from an older reading of its config ({', '.join(sorted(keys))})"
+        "; `spwn-env up --rebuild` applies the present one"
+    )
+    return True
+
+
+def _comparable(spec: Spec) -> dict[str, Any]:
+    host = {**os.environ, **env_files.values(spec.env_files)}
+
+    def filled(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: filled(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [filled(each) for each in value]
+        return variables.expand_host(value, host) if isinstance(value, str) else value
+
+    plain: dict[str, Any] = filled(msgspec.to_builtins(spec))
+    plain["env"] = plain.get("env", {}) | plain.pop("late_env", {})
+    plain.get("services", {}).pop("published", None)
+    for mount in plain.get("mounts", ()):
+        mount.pop("options", None)
+        mount.pop("create", None)
+    return {key: value for key, value in plain.items() if key not in (*_UNSEEN, *_HARMLESS)}
