@@ -41,6 +41,12 @@ def host_names(text: str) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def names_a_secret(name: str) -> bool:
+    return bool(
+        re.search(r"(?i)TOKEN|SECRET|PASS|CREDENTIAL|(KEY|_PW|_PWD|_PIN|_AUTH|SALT)$", name)
+    )
+
+
 def is_late(text: str) -> bool:
     """Whether `text` needs the host's or the container's environment."""
     return expand(text, {}, {}) != text
