@@ -179,7 +179,7 @@ class Environment:
                 feature.prepare()
             plan = self.plan()
             self.provider.create(plan)
-            self.entry.install()
+            self._install()
             self.session.save()
             for feature in self.features:
                 feature.created(plan)
@@ -201,13 +201,17 @@ class Environment:
             self.provider.start(self.plan, restart=restart)
             if (seen := self.inspect()).status == "missing":
                 raise Lost(f"it {seen.why}", "Try again.")
-            self.entry.install()
+            self._install()
             self.session.save()
         self.refresh()
 
     def after_steps(self) -> None:
         self.provider.after_steps()
+        self._install()
+
+    def _install(self) -> None:
         self.entry.install()
+        self.provider.files_changed()
 
     def destroy(self, keep: Keep) -> None:
         with self.entry.paused(for_good=True):

@@ -100,6 +100,7 @@ def _spec(repo: Repo, settings: Settings) -> Spec:
         provider=provider,
         image=source.settings.get("image") if source else None,
         build=_build(repo, settings) if source and "dockerfile" in source.settings else None,
+        platform=settings.get("platform"),
         user=settings.get("user"),
         shell=settings.get("shell"),
         agent_bin=settings.get("agent_bin"),

@@ -52,6 +52,12 @@ def _toleration(value: object) -> dict[str, str | int]:
     }
 
 
+def _platform(value: object) -> str:
+    if not re.fullmatch(r"linux/[a-z0-9_]+(/v[\d.]+)?", name := values.word(value)):
+        raise values.expected('a platform such as "linux/amd64" or "linux/arm64"', value)
+    return name
+
+
 def _command(value: object) -> str:
     if not isinstance(value, str):
         raise Invalid('must be one shell command in quotes, such as "npm ci && npm run build"')
@@ -64,6 +70,7 @@ KEYS: dict[str, Callable[[object], Any]] = {
     "dockerfile": values.word,
     "context": values.word,
     "devcontainer": values.word,
+    "platform": _platform,
     "user": values.name,
     "shell": values.word,
     "agent_bin": values.word,

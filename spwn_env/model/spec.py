@@ -158,6 +158,7 @@ class Spec(Frozen, frozen=True):
     container_user: str | None = None  # "user[:group]" of that command
     working_dir: str | None = None  # of that command
     edition: int = 0  # of the devcontainer and Compose readers; see config/upgrade.py
+    platform: str | None = None  # such as "linux/amd64"
     asks: tuple[str, ...] = ()  # what the repo's config asks of the host, a line each
 
     @property

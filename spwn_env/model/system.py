@@ -1,10 +1,19 @@
 """What is known of an environment before anything is put in it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec import Struct
 
 _OF_A_SHELL = ("_", "HOSTNAME", "OLDPWD", "PS1", "PWD", "SHLVL", "SPWN_ENV_PATH", "TERM")
+
+
+class Vm(NamedTuple):
+    """A product that runs an engine in a virtual machine on the user's computer."""
+
+    name: str
+    how_to_share: str  # completes "To share a folder, …"
+    memory_setting: str  # completes "Give it more memory with …"
 
 
 class Machine(NamedTuple):
@@ -13,6 +22,12 @@ class Machine(NamedTuple):
     is_local: bool  # this computer or its VM: a port published there is on our loopback
     can_mount: bool  # it can mount our files
     same_kernel: bool
+    vm: Vm | None = None
+    shares: Callable[[str], bool] | None = None  # for one that can mount only some of our files
+
+    def can_mount_path(self, path: str) -> bool:
+        """The first question about a path may take a container's start."""
+        return self.can_mount and (self.shares is None or self.shares(path))
 
 
 REMOTE = Machine(is_local=False, can_mount=False, same_kernel=False)

@@ -86,6 +86,10 @@ class Provider(ABC):
     def destroy(self, keep: Keep) -> None:
         """Remove whatever exists."""
 
+    def files_changed(self, *paths: str) -> None:  # noqa: B027
+        """The host has replaced files that the environment mounts: these, or those directly in a
+        mounted folder of ours. A VM would go on showing the old ones."""
+
     def after_steps(self) -> None:  # noqa: B027
         """Setup has run. It may have changed `system`, and left files of root's."""
 

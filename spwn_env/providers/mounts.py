@@ -1,6 +1,7 @@
 """The host's side of an environment's bind mounts."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -10,8 +11,17 @@ from spwn_env.model.session import Session
 from spwn_env.model.spec import Mount
 from spwn_env.util import files, output
 
+_OF_LINUX = ("/run/", "/var/run/", "/dev/", "/proc/", "/sys/", "/var/lib/docker/", "/lib/modules/")
+
+
+def is_of_vm(source: str) -> bool:
+    """Whether it is a path of the engine's VM, such as Docker Desktop's socket for ssh-agent."""
+    return f"{source}/".startswith(_OF_LINUX if sys.platform == "darwin" else "/run/host-services/")
+
 
 def require_source(mount: Mount) -> None:
+    if is_of_vm(mount.source):
+        return
     if mount.create and not os.path.lexists(mount.source):
         with suppress(OSError):  # the engine would make it as root
             os.makedirs(mount.source)
@@ -52,7 +62,7 @@ def stand_ins(session: Session, needed: dict[str, str], current: Iterable[Mount]
     by_target, noted = {mount.target: mount.source for mount in current}, session.state.sources
     with ExitStack() as undo:
         for target, source in needed.items():
-            if os.path.lexists(path := Path(source)):
+            if os.path.lexists(path := Path(source)) or is_of_vm(source):
                 continue
             for parent in reversed([each for each in path.parents if not each.exists()]):
                 parent.mkdir()

@@ -18,6 +18,14 @@ from spwn_env.util import output
 from spwn_env.util.files import PACKAGE
 
 _LONGEST_LINE = 1 << 16
+# An app opened from the Finder reads no shell profile, so its PATH has the system's folders alone.
+_IN_HOME = (".docker/bin", ".orbstack/bin", ".rd/bin")
+_ON_A_MAC = (
+    *("/usr/local/bin", "/opt/homebrew/bin", "/opt/local/bin", "/opt/podman/bin"),
+    *("~/.local/bin", "~/.nix-profile/bin", "/run/current-system/sw/bin"),
+    "/Applications/Docker.app/Contents/Resources/bin",
+    "/Applications/OrbStack.app/Contents/MacOS/xbin",
+)
 
 
 class Outcome(NamedTuple):
@@ -25,9 +33,16 @@ class Outcome(NamedTuple):
     tail: str  # the end of the output, short enough to leave room for a verdict in a hook's panel
 
 
+def search_path() -> list[str]:
+    """PATH, and then the folders where installers put Docker and its helpers."""
+    usual = [*(f"~/{name}" for name in _IN_HOME), *(_ON_A_MAC if sys.platform == "darwin" else ())]
+    present = filter(os.path.isdir, map(os.path.expanduser, usual))
+    return list(dict.fromkeys([*os.get_exec_path(), *present]))
+
+
 def find(program: str) -> str | None:
     """The absolute path of a program. Relative PATH entries would reach into the worktree."""
-    for folder in filter(os.path.isabs, os.get_exec_path()):
+    for folder in filter(os.path.isabs, search_path()):
         path = os.path.join(folder, program)
         if os.access(path, os.X_OK) and os.path.isfile(path):
             return path

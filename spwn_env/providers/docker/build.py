@@ -14,7 +14,7 @@ from spwn_env.errors import SpwnEnvError
 from spwn_env.features import secrets
 from spwn_env.model.session import Session, loaded_sessions, owner_of
 from spwn_env.model.spec import Build, Spec
-from spwn_env.providers.docker import build_inputs, progress
+from spwn_env.providers.docker import build_inputs, platform, progress
 from spwn_env.providers.docker.container import CACHE_LABEL
 from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.util import files, output, process
@@ -36,7 +36,9 @@ _WITH_FEATURES = "the image with the devcontainer's features"
 def base_image(engine: Engine, session: Session, spec: Spec) -> Any:
     """The details of the image that the config describes, built or pulled if need be."""
     is_built = spec.features or not spec.image
-    return present(engine, _image_for(engine, session, spec) if is_built else spec.image or "")
+    if is_built:  # a Dockerfile's own FROM --platform has the last word
+        return present(engine, _image_for(engine, session, spec))
+    return present(engine, spec.image or "", platform.of_session(spec))
 
 
 def _image_for(engine: Engine, session: Session, spec: Spec) -> str:
@@ -44,20 +46,27 @@ def _image_for(engine: Engine, session: Session, spec: Spec) -> str:
     if spec.build:
         image = built(engine, session, spec, spec.build, "the image")
     else:
-        image = spec.image or own_image(engine, session, "default")
+        image = spec.image or own_image(engine, session, "default", platform.of_session(spec))
     if not spec.features:
         return image
     return _with_features(engine, session, spec, image)
 
 
-def own_image(engine: Engine, session: Session, name: str) -> str:
+def own_image(engine: Engine, session: Session, name: str, wanted: str = "") -> str:
     """One of the images that ship with spwn-env."""
     folder = files.image_source(name)
     build = Build(str(folder / "Dockerfile"), str(folder))
-    key = files.digest(*(path.read_bytes() for path in sorted(folder.iterdir())))
-    return _once(
-        engine, session, name, key, lambda tag: _run(engine, session, build, {}, tag, name)
-    )
+    options = _platform_flag(wanted or platform.default())
+    key = files.digest(*(path.read_bytes() for path in sorted(folder.iterdir())), *options)
+
+    def make(tag: str) -> None:
+        _run(engine, session, build, {}, tag, name, options=options)
+
+    return _once(engine, session, name, key, make)
+
+
+def _platform_flag(wanted: str) -> list[str]:
+    return [f"--platform={wanted}"] if wanted else []
 
 
 def built(engine: Engine, session: Session, spec: Spec, build: Build, what: str) -> str:
@@ -72,9 +81,7 @@ def built(engine: Engine, session: Session, spec: Spec, build: Build, what: str)
     content = files.digest(dockerfile.text, content)
     _hold_to_record(session, spec, what, content)
     given = (args, build.target, build.options, [base and base["Id"] for base in bases])
-    options = [
-        each for each in spec.run_args if each.startswith("--platform=") and build is spec.build
-    ]
+    options = _platform_flag(platform.of_build(spec, build))
     key = files.digest(content, repr(given), *options)
 
     def make(tag: str) -> None:
@@ -130,13 +137,13 @@ def unused_images(engine: Engine) -> list[str]:
     return unused
 
 
-def present(engine: Engine, image: str) -> Any:
-    """An image's details, after a pull if it is missing."""
-    if not engine.inspect("images", image):
+def present(engine: Engine, image: str, wanted: str = "") -> Any:
+    """An image's details, after a pull if it is missing, or is not for the platform `wanted`."""
+    if not platform.find(engine, image, wanted):
         from spwn_env.providers.docker.pull import pull
 
-        pull(engine, image)
-    if found := engine.inspect("images", image):
+        pull(engine, image, wanted)
+    if found := platform.find(engine, image, wanted) or engine.inspect("images", image):
         return found
     raise SpwnEnvError(f"The image {image} is gone after its pull.", "Try again.")
 
@@ -222,7 +229,10 @@ def _with_features(engine: Engine, session: Session, spec: Spec, image: str) -> 
     host = {
         name: known[name] for name in spec.host_names if name in known and name.encode() in text
     }
-    key = files.digest(present(engine, image)["Id"], text, content, repr(host))
+    wanted = platform.of_session(spec)
+    base = present(engine, image, wanted if spec.image else "")
+    key = files.digest(base["Id"], text, content, repr(host), *_platform_flag(wanted))
+    host |= {"DOCKER_DEFAULT_PLATFORM": wanted} if wanted else {}
 
     def make(tag: str) -> None:
         workspace = session.features_dir

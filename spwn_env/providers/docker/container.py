@@ -19,6 +19,7 @@ from spwn_env.errors import SpwnEnvError
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Mount
 from spwn_env.providers.base import Observation
+from spwn_env.providers.docker import platform
 from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.util import files
 
@@ -53,6 +54,8 @@ class ContainerSpec(msgspec.Struct):
 
     def _run(self, engine: Engine, session: Session, name: str) -> None:
         args = [*self.args, "--user=0"] if self.entrypoints else self.args
+        if session.record.spec and (wanted := platform.of_session(session.spec)):
+            args = [*args, f"--platform={wanted}"]
         script = _IDLE
         if self.entrypoints or self.command:
             lines = ['(eval "${SPWN_ENV_VALUES-}"', *self.entrypoints, '"$@") &', _IDLE]
@@ -115,7 +118,7 @@ class Container:
                 self.sh(user, script, worktree, each)
 
 
-def observe(found: Any) -> Observation:
+def observe(engine: Engine, found: Any) -> Observation:
     """`found` is a container as inspected, or None."""
     state = found["State"] if found else {"Status": "dead"}
     if state["Status"] in ("dead", "removing"):
@@ -123,8 +126,12 @@ def observe(found: Any) -> Observation:
     if state["Status"] == "paused":
         return Observation("stopped", "was paused")
     if state["Status"] != "running":
-        starved = "was killed for lack of memory (raise limits.memory)"
-        return Observation("stopped", starved if state.get("OOMKilled") else "was stopped")
+        may_have_starved = state.get("OOMKilled") and state.get("ExitCode", 137) == 137
+        if not may_have_starved or engine.was_killed_by_request(found["Id"]):
+            return Observation("stopped", "was stopped")
+        is_limited = (found.get("HostConfig") or {}).get("Memory")
+        remedy = "raise limits.memory" if is_limited else "Docker's machine ran out of it"
+        return Observation("stopped", f"was killed for lack of memory ({remedy})")
     return Observation("running")
 
 

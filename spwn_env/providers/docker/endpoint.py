@@ -1,6 +1,7 @@
 """Which engine the `docker` command would use, worked out without the cost of asking it."""
 
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +16,11 @@ if TYPE_CHECKING:
     from spwn_env.transports.shell import Shell
 
 DEFAULT = "unix:///var/run/docker.sock"
+# In the home folder. Users often name these in a shell profile, which an app does not read.
+_OF_PRODUCTS = (
+    *(".docker/run/docker.sock", ".orbstack/run/docker.sock", ".rd/docker.sock"),
+    *(".colima/default/docker.sock", ".config/colima/default/docker.sock"),
+)
 
 
 def tls_files(at: Endpoint) -> dict[str, str]:
@@ -44,7 +50,7 @@ def current() -> Endpoint:
         return Endpoint(host, config_dir, tls_dir if uses_tls else None, verify)
     context = os.environ.get("DOCKER_CONTEXT") or _chosen_context(config_dir)
     if context in ("", "default"):
-        return Endpoint(DEFAULT, config_dir)
+        return Endpoint(_default_host(), config_dir)
     from hashlib import sha256
 
     key = sha256(os.fsencode(context)).hexdigest()
@@ -60,6 +66,13 @@ def current() -> Endpoint:
     tls_dir = os.path.join(config_dir, "contexts/tls", key, "docker")
     verify = not docker.get("SkipTLSVerify")
     return Endpoint(host, config_dir, tls_dir if os.path.isdir(tls_dir) else None, verify)
+
+
+def _default_host() -> str:
+    if sys.platform != "darwin" or os.path.exists(DEFAULT.removeprefix("unix://")):
+        return DEFAULT
+    sockets = (Path.home() / name for name in _OF_PRODUCTS)
+    return next((f"unix://{path}" for path in sockets if path.is_socket()), DEFAULT)
 
 
 def _chosen_context(config_dir: str) -> str:

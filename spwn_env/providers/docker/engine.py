@@ -82,7 +82,14 @@ class Engine:
     def environment(self, extra: Mapping[str, str] | None = None) -> dict[str, str]:
         """The variables for a `docker` command."""
         inherited = {name: value for name, value in os.environ.items() if name not in _REDIRECTING}
-        return {**inherited, **(extra or {})}
+        return {**inherited, "PATH": self.search_path(), **(extra or {})}
+
+    def search_path(self) -> str:
+        """Where credential helpers are looked for. They often lie beside the real `docker`."""
+        folders = process.search_path()
+        if program := self._program or process.find("docker"):
+            folders += map(os.path.dirname, (program, os.path.realpath(program)))
+        return os.pathsep.join(dict.fromkeys(folders))
 
     def api(self, method: str, path: str, body: object = None, *, timeout: float = 120) -> Any:
         """The answer to a GET, and {} for an action that was done. None if the object is absent.
@@ -185,6 +192,15 @@ class Engine:
         options = (option.split(",")[0] for option in info.get("SecurityOptions") or [])
         names = {option.removeprefix("name=") for option in options}
         return names | ({"rootless"} if info.get("Rootless") else set())  # Podman's way
+
+    def was_killed_by_request(self, container_id: str) -> bool:
+        """OOMKilled stays set once any process was killed for memory, so the events must tell."""
+        with suppress(SpwnEnvError):
+            filters = (f"container={container_id}", "event=oom", "event=kill")
+            words = ["--since=1", "--until=0s", "--format={{.Action}}"]
+            listed = self.run("events", *words, *(f"--filter={f}" for f in filters), timeout=5)
+            return listed.split()[-1:] == [b"kill"]
+        return False
 
     def is_podman(self) -> bool:
         return "Podman" in str(self.api("GET", "/version").get("Components"))

@@ -1,9 +1,8 @@
 """A container on a Docker or Podman engine, here or over SSH, with either workspace."""
 
 import os
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, cached_property
 from pathlib import Path
 from shlex import join
@@ -30,7 +29,7 @@ from spwn_env.providers.base import (
     SyncProvider,
     Usage,
 )
-from spwn_env.providers.docker import container, endpoint, privileges, user_image
+from spwn_env.providers.docker import container, endpoint, platform, privileges, user_image, vm
 from spwn_env.providers.docker.container import Container, ContainerSpec
 from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.transports.docker import DockerTransport, VolumeTransport
@@ -57,7 +56,8 @@ class DockerProvider(BindProvider, SyncProvider):
         if self.spec.ssh or not host.startswith(("unix://", "tcp://127.", "tcp://localhost")):
             return REMOTE._replace(can_mount=not self._is_synced)  # bind is the user's word for it
         is_socket = host.startswith("unix://")  # a local port may be a tunnel
-        return Machine(True, is_socket or not self._is_synced, sys.platform == "linux")
+        can_mount, product = is_socket or not self._is_synced, vm.behind(host)
+        return Machine(True, can_mount, not product, product, self._shares if product else None)
 
     def resolve(self) -> Resolution:
         spec = self.spec
@@ -83,9 +83,11 @@ class DockerProvider(BindProvider, SyncProvider):
         self._user_image()
         for mount in self.spec.mounts:
             mounts.require_source(mount)
+        self._require_shared()
 
     def prepare(self) -> None:
         self.session.state.image = self._user_image()
+        self._require_shared()
 
     def system(self) -> System:
         return self._image.system
@@ -107,7 +109,7 @@ class DockerProvider(BindProvider, SyncProvider):
     def inspect(self) -> Observation:
         try:
             found = self._container.find()
-            seen, sidecars = container.observe(found), self._sidecars()
+            seen, sidecars = container.observe(self._engine, found), self._sidecars()
             return sidecars.inspect(found) if sidecars and seen.status == "running" else seen
         except Unreachable:
             if self.spec.ssh:
@@ -148,6 +150,10 @@ class DockerProvider(BindProvider, SyncProvider):
         tag = image.tag if image else session.record.fingerprints["image"]
         ours = map(str, (session.run_dir, session.outputs_dir, session.private_git.parent))
         ownership.reclaim(engine, session, tag, session.repo, *ours)
+
+    def files_changed(self, *paths: str) -> None:
+        if shared := self._shared:
+            shared.refresh(paths or vm.with_our_files(self.session.state.sources))
 
     def after_steps(self) -> None:
         self._take_from_root()
@@ -341,8 +347,8 @@ class DockerProvider(BindProvider, SyncProvider):
 
     def _base_image(self) -> Any:
         spec = self.spec
-        is_plain = spec.image and not spec.features
-        if is_plain and (found := self._engine.inspect("images", spec.image or "")):
+        is_plain, wanted = spec.image and not spec.features, platform.of_session(spec)
+        if is_plain and (found := platform.find(self._engine, spec.image or "", wanted)):
             return found
         from spwn_env.providers.docker import build
 
@@ -407,7 +413,8 @@ class DockerProvider(BindProvider, SyncProvider):
         record = replace(session.record, stage="created", was_ready=True)
         if not plan.for_setup and len(label := container.as_label(record)) < 60_000:
             new.record = label  # within Docker's longest line
-        new.run(own.engine, session, own.name)
+        with self._mounting(mount.source for mount in new.mounts if mount.kind == "bind"):
+            new.run(own.engine, session, own.name)
         mounts.note_sources(session, new.mounts)
         if sidecars:
             sidecars.start(lambda: plan)
@@ -432,10 +439,29 @@ class DockerProvider(BindProvider, SyncProvider):
         needed = {each["Destination"]: each["Source"].removeprefix("/host_mnt") for each in binds}
         try:
             with mounts.stand_ins(self.session, needed, plan.mounts):
+                self.files_changed()
                 if self._engine.api("POST", f"/containers/{found['Id']}/restart?t=1") is None:
                     raise Lost("something that it needs is gone", "Try again.")
         except EngineError as error:  # such as a port that is taken
             raise Lost(error.cause, error.remedy) from None
+
+    def _shares(self, path: str) -> bool:
+        return not (shared := self._shared) or mounts.is_of_vm(path) or shared.has(path)
+
+    def _require_shared(self) -> None:
+        if shared := self._shared:
+            spec, repo = self.spec, self.session.repo
+            paths = [mount.source for mount in spec.mounts if mount.kind == "bind"]
+            paths += spec.services.host_files() if spec.services else []
+            paths += [] if self._is_synced else [repo.main, str(self.session.folder.parent)]
+            shared.require(path for path in paths if not mounts.is_of_vm(path))
+
+    def _mounting(self, sources: Iterable[str]) -> AbstractContextManager[None]:
+        if not (shared := self._shared):
+            return nullcontext()
+        of_services = self.spec.services.host_files() if self.spec.services else []
+        shared.refresh([*vm.with_our_files(sources), *of_services])
+        return shared.explained()
 
     def _take_from_root(self, *folders: str) -> None:
         """What setup made as root, neither the user nor the sync could change."""
@@ -489,6 +515,12 @@ class DockerProvider(BindProvider, SyncProvider):
         if self.spec.ssh:
             self._ssh.forward_socket("docker", self.session.state.socket)
         return Engine.of(self.session)
+
+    @property
+    def _shared(self) -> vm.SharedFolders | None:
+        if not ((product := self.machine.vm) and self.machine.can_mount):
+            return None
+        return vm.SharedFolders(product, self._engine, lambda: self._user_image().tag, self.session)
 
     @property
     def _container(self) -> Container:
