@@ -120,6 +120,7 @@ def _spec(repo: Repo, settings: Settings) -> Spec:
         kubernetes=Kubernetes(
             **{key: value for key, value in settings.table("kubernetes").items() if "." not in key},
             node_selector=settings.table("kubernetes.node_selector"),
+            annotations=settings.table("kubernetes.annotations"),
         ),
     )
     return replace(spec, asks=tuple(dict.fromkeys(permissions.of_settings(repo, settings, spec))))
@@ -170,7 +171,7 @@ def _cache(settings: Settings) -> Cache | None:
             f"{settings.origins()['setup.outputs']}: `setup.outputs` needs `setup.inputs`.",
             'Name the files that decide the result, such as inputs = ["package-lock.json"].',
         )
-    return Cache(inputs, outputs) if inputs else None
+    return Cache(inputs, outputs, settings.get("setup.mode", "mount")) if inputs else None
 
 
 def _allow(settings: Settings) -> tuple[str, ...] | None:

@@ -15,7 +15,7 @@ from spwn_env.providers import support
 
 IMAGE_SOURCES = ("image", "dockerfile", "devcontainer")
 # Tables whose keys are the user's own. Each entry is a setting, such as "env.NODE_ENV".
-OPEN_TABLES = ("env", "kubernetes.node_selector")
+OPEN_TABLES = ("env", "kubernetes.node_selector", "kubernetes.annotations")
 
 _TOLERATION_KEYS = ("key", "operator", "value", "effect", "tolerationSeconds")
 
@@ -37,7 +37,7 @@ def _allowed(value: object) -> str:
 
 
 def _output(value: object) -> str:
-    if (path := values.inner_path(value)) == "." or re.search(r"[*?]", path):
+    if (path := values.inner_path(value)) in (".", "*", "**", "**/*"):
         raise values.expected("a folder inside the worktree", value)
     return path
 
@@ -86,6 +86,7 @@ KEYS: dict[str, Callable[[object], Any]] = {
     "setup.run": _command,
     "setup.inputs": distinct(values.inner_path),
     "setup.outputs": distinct(_output),
+    "setup.mode": values.choice("mount", "copy"),
     "services.compose": distinct(values.word),
     "services.only": distinct(values.name),
     "services.profiles": distinct(values.name),
@@ -97,6 +98,7 @@ KEYS: dict[str, Callable[[object], Any]] = {
     "kubernetes.namespace": values.name,
     "kubernetes.tolerations": many(_toleration),
     "kubernetes.pull_secret": values.name,
+    "kubernetes.disk": values.size,
     "kubernetes.gpus": lambda value: values.whole(value, 0),
 }
 _TABLES = {key.partition(".")[0] for key in KEYS if "." in key}

@@ -22,6 +22,9 @@ def of_settings(repo: Repo, settings: Settings, spec: Spec) -> Iterator[str]:
     for key, (providers, verb) in support.DESTINATIONS.items():
         if spec.provider in providers and settings.from_repo(key):
             yield f"{verb} {settings.get(key)}"
+    for key, value in spec.kubernetes.annotations.items() if spec.provider == "kubernetes" else ():
+        if settings.from_repo(f"kubernetes.annotations.{key}"):  # some grant a cloud role
+            yield f"annotate the pod with {key}={value}"
     if spec.ssh and spec.ssh.config and settings.from_repo("ssh.config"):
         yield f"use the SSH config {shown(repo, spec.ssh.config)}, which can run commands here"
     for key in ("setup.run", "shell", "agent_bin") if not provider.isolates else ():

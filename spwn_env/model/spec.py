@@ -66,6 +66,7 @@ class Cache(Frozen, frozen=True):
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...] = ()
+    mode: Literal["mount", "copy"] = "mount"
 
 
 class Limits(Frozen, frozen=True):
@@ -114,6 +115,8 @@ class Kubernetes(Frozen, frozen=True):
     tolerations: tuple[dict[str, str | int], ...] = ()
     pull_secret: str | None = None
     gpus: int = 0
+    annotations: dict[str, str] = {}
+    disk: int | None = None  # bytes
 
 
 class Spec(Frozen, frozen=True):

@@ -1,8 +1,12 @@
 """A namespace of a cluster, and a pod in it. `kubectl` does every login and every request."""
 
 import os
+import re
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from shlex import join
 from typing import Any
@@ -17,6 +21,7 @@ from spwn_env.transports import Transport
 from spwn_env.util import output, process
 
 ANSWER_SECONDS = 9
+LOGIN_SECONDS = 180  # for a login plugin, which may wait for a person at a browser
 _INSTALL = "Install it, in a version within one of your cluster's."
 # The server's other errors, such as a refused login or an overload, say nothing about the request.
 _REFUSALS = ("(Forbidden)", "(NotFound)", "(AlreadyExists)", "(BadRequest)", "is invalid", "denied")
@@ -63,11 +68,26 @@ class Cluster(ClusterAddress, frozen=True):
     def attempt(
         self, *args: str, input: bytes = b"", patience: float = 0
     ) -> subprocess.CompletedProcess[bytes]:
+        argv, pipe, began = self.argv(*args), subprocess.PIPE, time.monotonic()
         seconds = ANSWER_SECONDS + patience
-        try:
-            return process.run(self.argv(*args), input=input, timeout=seconds, cwd="/")
-        except subprocess.TimeoutExpired:
-            raise self.unreachable(f"no reply within {seconds:.0f} s") from None
+        with subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, cwd="/") as child:
+            deadline, is_told, unsent = began + seconds, False, input or None
+            try:
+                while time.monotonic() < deadline:
+                    try:
+                        printed = child.communicate(unsent, timeout=3)
+                        return subprocess.CompletedProcess(argv, child.returncode, *printed)
+                    except subprocess.TimeoutExpired as expired:
+                        said, unsent = output.harmless(expired.stderr or b"").strip(), None
+                    if args[0] != "config" and _has_child(child.pid) and _has_login_plugin(self):
+                        deadline = min(time.monotonic() + 3 + seconds, began + LOGIN_SECONDS)
+                        if not is_told:
+                            output.say(f"waiting for the login to {self.context}. {said[:600]}")
+                            is_told = True
+            finally:
+                child.kill()
+                output.trace(join(argv), time.monotonic() - began)
+        raise self.unreachable(f"no reply within {deadline - began:.0f} s")
 
     def run(self, *args: str, input: bytes = b"") -> bytes:
         """Raises Refused or Unreachable."""
@@ -134,6 +154,9 @@ class KubectlTransport(Transport):
         target = [f"--container={self._container}", self._pod]
         return self._cluster.argv("exec", "-it" if tty else "-i", *target, "--", *command)
 
+    def login_seconds(self) -> float:
+        return LOGIN_SECONDS if _has_login_plugin(self._cluster) else 0
+
     def forwarder(self, ports: Mapping[int, int]) -> list[str]:
         """A command that leads a loopback port here to each port there."""
         forwards = (f"{here}:{there}" for there, here in ports.items())
@@ -144,6 +167,22 @@ class KubectlTransport(Transport):
         failure = self._cluster.failure(why)
         cause = f"Could not enter {self.name}: {_without_logs(why)}"
         return Unreachable(cause, failure.remedy)
+
+
+@cache
+def _has_login_plugin(cluster: Cluster) -> bool:
+    with suppress(OSError):  # most kubeconfigs need no kubectl to tell
+        paths = filter(os.path.exists, cluster.kubeconfig.split(":"))
+        if not any(re.search(rb"\bexec\b", Path(path).read_bytes()) for path in paths):
+            return False
+    asked = ("config", "view", "--minify", "--output=jsonpath={.users[*].user.exec.command}")
+    return bool(cluster.attempt(*asked).stdout.strip())
+
+
+def _has_child(pid: int) -> bool:
+    """Tells a login that goes on from a server that is silent. True if we cannot see."""
+    pgrep = process.find("pgrep")
+    return not pgrep or process.run([pgrep, "-P", str(pid)], timeout=10).returncode != 1
 
 
 def _without_logs(said: str) -> str:

@@ -20,6 +20,7 @@ from spwn_env.transports import Transport
 from spwn_env.util import files, output, process
 
 _CONNECT_SECONDS = 8
+_LOGIN_SECONDS = 120  # a proxy may start a machine or open a browser, and a key may want a touch
 # These outrank the user's config, which is written for a person at a terminal.
 _ALWAYS = (
     "BatchMode=yes",
@@ -148,18 +149,29 @@ class SshTransport(Transport):
             with suppress(subprocess.TimeoutExpired):
                 process.run(self._request(verb, *args), timeout=2)
 
+    def _connect_seconds(self) -> int:
+        """OpenSSH counts the time of a proxy as that of connecting."""
+        shown = process.run([self._ssh, *self._config, "-G", "--", self.name], timeout=60).stdout
+        if own := re.search(rb"(?m)^connecttimeout ([1-9]\d*)", shown):
+            return max(int(own[1]), _CONNECT_SECONDS)
+        has_proxy = re.search(rb"(?m)^proxy(command|jump) (?!none$)", shown)
+        return _LOGIN_SECONDS if has_proxy else _CONNECT_SECONDS
+
     def _start_master(self) -> None:
-        options = self._options("ControlMaster=yes", "ControlPersist=600", "LogLevel=ERROR")
-        why = self._log_in([*options, "-oStreamLocalBindUnlink=yes", "-N", "-f", "--", self.name])
+        seconds = self._connect_seconds()
+        always = ("LogLevel=ERROR", f"ConnectTimeout={seconds}")  # of two values, the first counts
+        options = self._options("ControlMaster=yes", "ControlPersist=600", *always)
+        options += ["-oStreamLocalBindUnlink=yes", "-N", "-f"]
+        why = self._log_in([*options, "--", self.name], seconds)
         if why and re.search("kex_exchange_identification|closed by", why):
             # A jump host may have failed, and ControlPersist hides what it said.
-            plain = self._options("ControlMaster=no", "ControlPersist=no", "LogLevel=ERROR")
-            why = self._log_in([*plain, "--", self.name, "true"]) or why
+            plain = self._options("ControlMaster=no", "ControlPersist=no", *always)
+            why = self._log_in([*plain, "--", self.name, "true"], seconds) or why
         if why:
             files.remove_tree(self.sockets)
             raise self.unreachable(why)
 
-    def _log_in(self, argv: list[str]) -> str | None:
+    def _log_in(self, argv: list[str], connect_seconds: int) -> str | None:
         """Returns why it failed."""
         # A jump host's `ssh` gets none of our options. With no terminal and no askpass program,
         # it too fails where it would prompt. It also outlives us, so it must hold no pipe of ours.
@@ -175,10 +187,13 @@ class SshTransport(Transport):
                 start_new_session=True,
             )
             try:
-                if master.wait(_CONNECT_SECONDS + 1) == 0:
-                    return None
+                master.wait(3)
             except subprocess.TimeoutExpired:
-                pass
+                hint = output.harmless(os.pread(said.fileno(), 600, 0)).strip()  # such as a URL
+                output.say(f"waiting for the login to {self.name}. {hint}".strip())
+            with suppress(subprocess.TimeoutExpired):
+                if master.wait(max(connect_seconds, _LOGIN_SECONDS)) == 0:
+                    return None
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(master.pid, signal.SIGKILL)
             master.wait()

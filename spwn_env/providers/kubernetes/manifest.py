@@ -72,7 +72,11 @@ def pod(
         "metadata": {
             "name": name,
             "labels": {key: _label_value(value) for key, value in labels.items()},
-            "annotations": {**notes, "kubectl.kubernetes.io/default-container": CONTAINER},
+            "annotations": {
+                **settings.annotations,
+                **notes,
+                "kubectl.kubernetes.io/default-container": CONTAINER,
+            },
         },
         "spec": {
             "automountServiceAccountToken": False,
@@ -101,6 +105,8 @@ def _container(
         limits["memory"] = str(spec.limits.memory)
     if spec.limits.cpus:
         limits["cpu"] = f"{math.ceil(round(spec.limits.cpus * 1000, 3))}m"
+    if spec.kubernetes.disk:  # the volume counts against it
+        limits["ephemeral-storage"] = str(spec.kubernetes.disk)
     command = ["/bin/sh", "-c", scripts.source(script), "spwn-env", *args]
     return {
         "name": name,

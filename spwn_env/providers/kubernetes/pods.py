@@ -1,5 +1,6 @@
 """A pod's life: starting one or saying why not, telling its state, and removing it."""
 
+import re
 import time
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -14,9 +15,12 @@ from spwn_env.util import output
 START_SECONDS = 600  # a new node, then a large image
 # For an autoscaler to take notice, or the kubelet to try a pull again.
 PATIENCE_SECONDS = 30
+_QUIET_SECONDS = 3  # most pods have started by then
+_RETRY_SECONDS = 10  # for the kubelet to try a container once more
 _REMOVAL_SECONDS = 15
 _NODE_IS_COMING = ("TriggeredScaleUp", "Nominated")  # the Cluster Autoscaler's, and Karpenter's
 _NO_SUCH_IMAGE = ("not found", "denied", "unauthorized", "invalidimagename")
+_CHECK_THE_IMAGE = "Check the image, or show this to the cluster's administrator."
 _REFUSED_BY_INIT = 78  # see scripts/image/pod-init.sh
 
 
@@ -43,24 +47,25 @@ def wait_until_gone(cluster: Cluster, name: str) -> bool:
 
 
 def wait_until_running(cluster: Cluster, name: str) -> Any:
-    began, said = time.monotonic(), ""
+    began, said = time.monotonic(), set()
     since: dict[str, float] = {}  # when each kind of obstacle was first seen
     while True:
-        _wait(cluster, name, "condition=ContainersReady", 1 if time.monotonic() < began + 5 else 4)
+        _wait(cluster, name, "condition=ContainersReady", 1 if time.monotonic() < began + 15 else 4)
         pod = cluster.get("pod", name)
         if why := why_gone(pod):
             raise SpwnEnvError(f"The pod {name} {why}, before it was ready.", "Try again.")
         if is_running(pod):
             return pod
         now = time.monotonic()
-        obstacle = _obstacle(pod, _events(cluster, pod) if now > began + 5 else [])
+        obstacle = _obstacle(pod, _events(cluster, pod) if now > began + _QUIET_SECONDS else [])
         first_seen = since.setdefault(obstacle.remedy, now)
         if now >= min(first_seen + obstacle.patience, began + START_SECONDS):
             cause = output.harmless(obstacle.cause).strip()[:1000]
             raise SpwnEnvError(f"The pod cannot start in {cluster}. {cause}", obstacle.remedy)
-        if now > began + 5 and obstacle.remedy != said:
+        is_due = now > began + _QUIET_SECONDS or obstacle.patience < START_SECONDS
+        if is_due and (kind := re.sub(r"\d+", "", obstacle.cause[:60])) not in said:
             output.say(f"waiting for the pod. {obstacle.cause[:300]}")
-            said = obstacle.remedy
+            said.add(kind)
 
 
 def why_gone(pod: Any) -> str:
@@ -112,7 +117,8 @@ def _wait(cluster: Cluster, name: str, condition: str, seconds: int) -> bool:
 def _events(cluster: Cluster, pod: Any) -> list[Any]:
     with suppress(Refused):
         selector = f"--field-selector=involvedObject.uid={pod['metadata']['uid']}"
-        return list((cluster.get("events", selector) or {}).get("items", []))
+        events = (cluster.get("events", selector) or {}).get("items", [])
+        return sorted(events, key=lambda e: e.get("lastTimestamp") or e.get("eventTime") or "")
     return []
 
 
@@ -133,7 +139,12 @@ def _obstacle(pod: Any, events: list[Any]) -> Obstacle:
     for each in (*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])):
         if obstacle := _obstacle_of_container(each, events):
             return obstacle
-    last = events[-1].get("message", "") if events else ""
+    if events and (event := events[-1]).get("type") == "Warning":  # such as a failed mount
+        cause = f"{event.get('reason')}: {event.get('message')}"
+        if event.get("reason") == "Failed":  # a container's status can lag behind its event
+            return Obstacle(cause, _CHECK_THE_IMAGE, PATIENCE_SECONDS)
+        return Obstacle(cause, "Show this to the cluster's administrator.", START_SECONDS)
+    last = events[-1].get("message", "") if events else scheduled.get("message", "")
     remedy = "Try again, or show this to the cluster's administrator."
     return Obstacle(f"It is still {status.get('phase')}. {last}", remedy, START_SECONDS)
 
@@ -152,8 +163,7 @@ def _obstacle_of_container(status: Any, events: list[Any]) -> Obstacle | None:
             0 if is_final else PATIENCE_SECONDS,
         )
     if reason.endswith("Error"):
-        remedy = "Check the image, or show this to the cluster's administrator."
-        return Obstacle(f"{reason}: {message}", remedy, PATIENCE_SECONDS)
+        return Obstacle(f"{reason}: {message}", _CHECK_THE_IMAGE, _RETRY_SECONDS)
     ended = last_end(status)
     if status["name"] == "init" and (code := ended.get("exitCode")):
         said = ended.get("message", "").strip() or ended.get("reason", "")
