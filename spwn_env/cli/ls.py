@@ -48,11 +48,14 @@ def _entry(seen: SessionStatus) -> dict[str, Any]:
 
 
 def _row(entry: dict[str, Any]) -> list[str]:
-    starved = " (out of memory)" if "memory" in (entry["why"] or "") else ""
+    why = entry["why"] or ""
+    note = " (out of memory)" if "memory" in why else ""
+    if "its service" in why:
+        note = f" ({why})"
     cells = [
         entry["id"],
         entry["provider"],
-        entry["status"] + starved,
+        entry["status"] + note,
         entry["branch"],
         entry["created"] and _age(time.time() - entry["created"]),
         None if entry["cpu_percent"] is None else f"{entry['cpu_percent']:.0f}%",

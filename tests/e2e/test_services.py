@@ -189,3 +189,15 @@ def test_networks_do_not_run_out_where_dockers_own_pools_do(user):
     networks = user.objects("network")
     lab.docker("network", "rm", *networks)
     assert len(networks) == 35
+
+
+def test_a_service_that_keeps_crashing_is_named(user):
+    loop = {"image": lab.image("busybox"), "restart": "always"}
+    loop["command"] = ["sh", "-c", "echo no such table; exit 3"]
+    config = {"image": lab.image("busybox"), "services": {"compose": "compose.yaml"}}
+    repo = user.repo(config, {"compose.yaml": json.dumps({"services": {"worker": loop}})})
+    failed = user.spwn_env("up", cwd=repo, check=False)
+    assert failed.returncode == 1
+    assert "Service worker keeps crashing. Its output ends:\nno such table" in failed.stderr
+    assert "service worker crashing" in user.spwn_env("ls").stdout
+    assert "worker keeps crashing" in user.spwn_env("doctor", cwd=repo, check=False).stdout

@@ -1,15 +1,18 @@
 """A session's own copy of its Compose services, run by Compose from the recorded model."""
 
 import os
+import threading
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from copy import deepcopy
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from spwn_env.errors import SetupFailed
+from spwn_env.errors import SetupFailed, SpwnEnvError
 from spwn_env.features import secrets
 from spwn_env.model.plan import Plan
 from spwn_env.model.session import Session
@@ -21,6 +24,11 @@ from spwn_env.util import files, output, process
 _SERVICE_LABEL = "com.docker.compose.service"
 _NETWORK_LABEL = "spwn-env.network"
 _PATIENCE = 600  # seconds; a health check fails by its own count of retries long before
+# Seconds that a service with no health check must stay up, to count as started: at first, after a
+# crash, and after _MOST_CRASHES of them.
+_SETTLED, _RECOVERED, _TRUSTED = 0.5, 5, 60
+_MOST_CRASHES = 5
+_LOGGING = {"driver": "json-file", "options": {"max-size": "10m"}}
 
 
 def fingerprints(engine: Engine, session: Session, spec: Spec) -> dict[str, str]:
@@ -30,35 +38,58 @@ def fingerprints(engine: Engine, session: Session, spec: Spec) -> dict[str, str]
 
 def problem(engine: Engine, session: Session, own: Any) -> str | None:
     """`own` is the session's container, as inspected."""
-    found = _containers(engine, session)
+    found, problems = _containers(engine, session), []
     for name in session.spec.service_models:
         if name not in found:
-            return f"lost its service {name}"
-        if fault := _fault(found[name]) or (_is_stranded(session, found[name], own) and "cut off"):
-            return f"had its service {name} {fault}"
-    return None
+            problems.append(f"lost its service {name}")
+        elif fault := _fault(found[name]) or (
+            _is_stranded(session, found[name], own) and "cut off"
+        ):
+            code = found[name]["State"]["ExitCode"]
+            has_crashed = fault == "stopped" and code not in (0, 130, 137, 143)
+            how = f"stopped with exit code {code}" if has_crashed else fault
+            problems.append(f"had its service {name} {how}")
+    return ", and ".join(problems) or None
 
 
 def start(engine: Engine, session: Session, plan: Plan) -> None:
     """Start what is not running as it should, and wait until all of it is healthy."""
     own = container.find(engine, session, session.name)
-    for found in _containers(engine, session).values():
+    before = _containers(engine, session)
+    for found in before.values():
         if _fault(found) == "paused":
             engine.api("POST", f"/containers/{found['Id']}/unpause")
-        elif _fault(found) == "unhealthy" or _is_stranded(session, found, own):
+        elif (
+            _fault(found) == "unhealthy"
+            or _has_given_out(found)
+            or _is_stranded(session, found, own)
+        ):
             engine.api("POST", f"/containers/{found['Id']}/stop")
     output.say(f"starting {', '.join(session.spec.service_models)}")
-    outcome = _compose_up(engine, session, _project(engine, session, plan, own["Id"]))
-    if not outcome.code:
-        _wait(engine, session)
-        return
+    project = _project(engine, session, plan, own["Id"])
+    for name, service in project["services"].items():
+        # Compose would replace a container that was made without the cap.
+        if name not in before or _has_capped_log(before[name]):
+            service.setdefault("logging", _LOGGING)
+    with _health_checks(engine, session):
+        if not (outcome := _compose_up(engine, session, project)).code:
+            _wait(engine, session, {each["State"]["StartedAt"] for each in before.values()})
+            return
     for name, found in _containers(engine, session).items():
-        if found["State"]["Status"] != "created" and _fault(found) in ("unhealthy", "stopped"):
+        is_broken = _fault(found) in ("unhealthy", "stopped", "crashing")
+        if found["State"]["Status"] != "created" and is_broken:
             raise _failure(engine, name, found)
     raise SetupFailed(
         f"The services did not start. Compose's output ends:\n{outcome.tail}",
         "Fix the Compose file, then run `spwn-env up`.",
     )
+
+
+def require_running(engine: Engine, session: Session) -> None:
+    """Raise for one that has failed since it started."""
+    found = _containers(engine, session)
+    if any(map(_fault, found.values())):
+        _wait(engine, session, {each["State"]["StartedAt"] for each in found.values()})
 
 
 def remove(engine: Engine, session: Session, *, spare: Mapping[str, object]) -> None:
@@ -158,6 +189,8 @@ def _containers(engine: Engine, session: Session) -> dict[str, Any]:
 def _fault(found: Any) -> str | None:
     state, config = found["State"], found["Config"]
     health = (state.get("Health") or {}).get("Status")
+    if state["Status"] == "restarting" or (state["Running"] and _has_just_crashed(found)):
+        return "crashing"
     if state["Status"] == "running":
         health = "starting" if JOB_LABEL in config["Labels"] else health
         return {"starting": "starting", "unhealthy": "unhealthy"}.get(health or "")
@@ -166,6 +199,26 @@ def _fault(found: Any) -> str | None:
     if state["Status"] == "exited" and state["ExitCode"] == 0 and is_job:
         return None
     return "paused" if state["Status"] == "paused" else "stopped"
+
+
+def _has_just_crashed(found: Any) -> bool:
+    """One that crashes again and again is often seen running."""
+    crashes, state = found.get("RestartCount"), found["State"]
+    if not crashes or (state.get("Health") or {}).get("Status") == "healthy":
+        return False
+    age = time.time() - datetime.fromisoformat(state["StartedAt"]).timestamp()
+    return abs(age) < (_TRUSTED if crashes >= _MOST_CRASHES else _RECOVERED)
+
+
+def _has_given_out(found: Any) -> bool:
+    return _fault(found) == "crashing" and found["RestartCount"] >= _MOST_CRASHES
+
+
+def _has_capped_log(found: Any) -> bool:
+    config = found["HostConfig"].get("LogConfig") or {}
+    return bool(
+        (config.get("Config") or {}).get("max-size") or config.get("Size") not in (None, "0B")
+    )
 
 
 def _is_stranded(session: Session, found: Any, own: Any) -> bool:
@@ -179,25 +232,55 @@ def _is_stranded(session: Session, found: Any, own: Any) -> bool:
     )
 
 
-def _wait(engine: Engine, session: Session) -> None:
-    deadline, left = time.monotonic() + _PATIENCE, _containers(engine, session)
-    while left:
-        for name, found in list(left.items()):
-            state = found["State"]
-            has_finished = state["Status"] == "exited" and state["ExitCode"] == 0
-            is_retrying = state["Status"] == "restarting" and found["RestartCount"] < 5
-            if has_finished or not _fault(found):
-                del left[name]
-            elif not (_fault(found) == "starting" or is_retrying) or time.monotonic() > deadline:
+def _wait(engine: Engine, session: Session, earlier: set[str]) -> None:
+    """`earlier` has the start times of runs that need not show that they last."""
+    began = time.monotonic()
+    while True:
+        waited, is_ready = time.monotonic() - began, True
+        for name, found in _containers(engine, session).items():
+            state, fault = found["State"], _fault(found)
+            if state["Status"] == "exited" and state["ExitCode"] == 0:
+                continue
+            may_recover = fault in ("starting", "crashing") and not _has_given_out(found)
+            if fault and not (may_recover and waited < _PATIENCE):
                 raise _failure(engine, name, found)
-        time.sleep(0.1 if left else 0)
-        left = {name: each for name, each in _containers(engine, session).items() if name in left}
+            is_unproven = not (state.get("Health") or {}).get("Status")
+            is_young = waited < _SETTLED and state["StartedAt"] not in earlier
+            is_ready &= not (fault or (is_unproven and is_young))
+        if is_ready:
+            return
+        time.sleep(0.1)
+
+
+@contextmanager
+def _health_checks(engine: Engine, session: Session) -> Iterator[None]:
+    """Podman leaves them to systemd's timers. Where there are none, we run them meanwhile."""
+    if not engine.is_podman():
+        yield
+        return
+    done, due = threading.Event(), dict[str, float]()
+
+    def run_those_due() -> None:
+        while not done.wait(0.2):
+            with suppress(SpwnEnvError):
+                for found in _containers(engine, session).values():
+                    check, id = found["Config"].get("Healthcheck"), found["Id"]
+                    if check and _fault(found) == "starting" and time.monotonic() > due.get(id, 0):
+                        engine.api("GET", f"/v4.0.0/libpod/containers/{id}/healthcheck")
+                        due[id] = time.monotonic() + (check.get("Interval") or 30e9) / 1e9
+
+    threading.Thread(target=run_those_due, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def _failure(engine: Engine, name: str, found: Any) -> SetupFailed:
     state = found["State"]
     unready = "has not finished" if JOB_LABEL in found["Config"]["Labels"] else "is not healthy"
     how = unready if state["Status"] == "running" else f"exited with {state['ExitCode']}"
+    how = "keeps crashing" if _fault(found) == "crashing" else how
     checks = (state.get("Health") or {}).get("Log") or []
     said = [
         _tail(engine, found, 15),

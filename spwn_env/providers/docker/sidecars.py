@@ -101,6 +101,14 @@ class Sidecars:
             except SetupFailed as failure:
                 session.note_failure("services", failure)
 
+    def after_steps(self) -> None:
+        """A service may have crashed while setup ran."""
+        if self._spec.service_models and "services" not in self._session.state.failures:
+            try:
+                services.require_running(self._engine, self._session)
+            except SetupFailed as failure:
+                self._session.note_failure("services", failure)
+
     def inspect(self, found: Any) -> Observation:
         """`found` is the running container, as inspected."""
         engine, session = self._engine, self._session
