@@ -4,8 +4,9 @@ It runs at a path that leads to the worktree in every session, so that virtualen
 which record where they were made, work in the next one.
 """
 
-import glob
 import os
+import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from shlex import quote
@@ -13,14 +14,18 @@ from shlex import quote
 import msgspec
 from msgspec.structs import replace
 
-from spwn_env.environment import Feature
-from spwn_env.errors import SetupFailed, UsageError
-from spwn_env.features import secrets, steps
+from spwn_env.environment import Environment, Feature
+from spwn_env.errors import SetupFailed
+from spwn_env.features import secrets, setup_files, steps
+from spwn_env.features.setup_files import PlainCopies
 from spwn_env.model.plan import Plan
-from spwn_env.model.session import PORTABLE_WORKTREE
-from spwn_env.model.spec import CACHEABLE, Cache
-from spwn_env.providers.base import BindProvider
+from spwn_env.model.session import PORTABLE_WORKTREE, loaded_sessions
+from spwn_env.model.spec import CACHEABLE, Cache, Spec
+from spwn_env.providers.base import BindProvider, Keep, SetupResult, Written
 from spwn_env.util import files, output
+
+# Options of `docker run` that change nothing of what a setup makes.
+_BESIDE_THE_POINT = ("--publish", "--expose", "--label", "--name", "--memory", "--cpu", "--shm-")
 
 
 class SetupCache(Feature):
@@ -29,35 +34,30 @@ class SetupCache(Feature):
 
     def fingerprints(self) -> dict[str, str]:
         worktree = self.session.repo.worktree
-        parts: list[str | bytes] = []
-        for pattern in self._cache.inputs:
-            found = sorted(_input_files(Path(worktree), pattern, self._cache.outputs))
-            if not found and not glob.has_magic(pattern):
-                raise UsageError(
-                    f"`setup.inputs` names {pattern}, which {worktree} does not have.",
-                    "Commit it, or take it out of `setup.inputs`.",
-                )
-            for path in found:
-                parts += [str(path.relative_to(worktree)), path.read_bytes()]
-        return {"setup inputs": files.digest(*parts)}
+        return {"setup inputs": setup_files.digest_of_inputs(worktree, self._cache)}
 
     def prepare(self) -> None:
+        self.session.state.outputs = []
         if not (cached := self.spec.steps_of(CACHEABLE)):
             return
         key = self._key()
         with files.named_lock(f"snapshot-{key}"):
-            if self.provider.use_snapshot(key):
+            if result := self.provider.use_snapshot(key):
                 output.say("setup came from the cache")
-            elif not self._make(key):
+            elif not (result := self._make(key)):
                 return
+            self._take(key, result)
         self.session.record.done += cached
 
     def contribute(self, plan: Plan) -> None:
-        plan.outputs = list(self._cache.outputs) if self.spec.steps_of(CACHEABLE) else []
+        noted = self.session.state.outputs  # the first release noted none
+        mounted = self._cache.outputs if noted is None else noted
+        plan.outputs = list(mounted) if self.spec.steps_of(CACHEABLE) else []
 
     def created(self, plan: Plan) -> None:
         if self._failure:  # only now is there a place in which to repair it
             raise self._failure
+        self.provider.replay_git_changes()
 
     def refresh(self) -> str | None:
         lost = [path for path in self.provider.snapshot_markers() if not os.path.exists(path)]
@@ -66,7 +66,42 @@ class SetupCache(Feature):
     def conditions(self) -> Iterator[str]:
         return (f"[ -e {quote(path)} ]" for path in self.provider.snapshot_markers())
 
-    def _make(self, key: str) -> bool:
+    def remove(self, keep: Keep) -> None:
+        repo = self.session.repo
+        others = (each for each in loaded_sessions() if each.id != self.session.id)
+        if keep == "nothing" and not any(each.record.repo == repo for each in others):
+            PlainCopies(repo).give_back()
+
+    def _take(self, key: str, result: SetupResult) -> None:
+        repo, outputs, cache = self.session.repo, result.outputs, self._cache
+        mounted = [name for name in outputs if cache.mode == "mount" and outputs[name].is_dir()]
+        self.session.state.outputs = mounted
+        if copied := {name: path for name, path in outputs.items() if name not in mounted}:
+            PlainCopies(repo).place(key, copied, cache.outputs if not mounted else tuple(copied))
+        if unlisted := result.unlisted:
+            more = f" and {len(unlisted) - 8} more" if len(unlisted) > 8 else ""
+            output.warn(
+                f"Setup wrote {', '.join(unlisted[:8])}{more}, which `setup.outputs` does not "
+                "list, so sessions that start from the cache lack that.\n"
+                'Add it there: a folder by its name, and a file by a glob, such as "build.lo?".'
+            )
+
+    def _clear_outputs(self) -> None:
+        """Setup starts without the host's own copies, which may be for another system."""
+        repo, patterns = self.session.repo, self._cache.outputs
+        present, named = setup_files.outputs_in(repo, patterns), setup_files.literal(patterns)
+        if self._cache.mode == "copy":
+            PlainCopies(repo).make_room(present, patterns)
+            for name in named:
+                Path(repo.worktree, name).mkdir(parents=True, exist_ok=True)
+            return
+        loose = [n for n in present if n not in named and Path(repo.worktree, n).is_file()]
+        self.session.state.outputs = [name for name in present if name not in loose]
+        if loose:
+            PlainCopies(repo).make_room(loose, tuple(loose))
+
+    def _make(self, key: str) -> SetupResult | None:
+        self._clear_outputs()
         refused = files.cache_dir() / "uncacheable" / key
         if not refused.exists():
             try:
@@ -75,16 +110,16 @@ class SetupCache(Feature):
                 )
             except SetupFailed as failure:
                 self._failure = failure
-                return False
+                return None
             self.session.record.fingerprints |= self.fingerprints()  # `npm install` edits its own
             if not leak:
-                return True
+                return self.provider.use_snapshot(key)
             files.write_atomically(files.private_dir(refused.parent) / key, leak)
         output.warn(
             f"Setup is not cached: it writes a passed variable's value to {refused.read_text()}."
             "\nRemove that file at the end of setup, or move a value that is no secret to [env]."
         )
-        return False
+        return None
 
     def _setup_plan(self) -> Plan:
         plan, worktree = self.environment.plan(for_setup=True), self.session.repo.worktree
@@ -92,22 +127,54 @@ class SetupCache(Feature):
         self.session.worktree_link.unlink()
         inner = [mount for mount in plan.mounts if Path(mount.target).is_relative_to(worktree)]
         plan.mount(*(replace(mount, target=self._portable(mount.target)) for mount in inner))
+        # The snapshot's image would keep these, for sessions with other ports or none.
+        plan.env = {k: v for k, v in plan.env.items() if not re.match("SPWN_ENV_(PORT|URL)_", k)}
         return plan
 
-    def _set_up(self) -> None:
-        self.environment.entry.install()
-        for step in self.spec.steps_of(CACHEABLE).values():
-            cwd = self._portable(step.cwd or self.session.repo.worktree)
-            steps.run_inside(self.environment, step, cwd=cwd, with_agents=False)
+    def _set_up(self) -> Written:
+        repo, environment = self.session.repo, Environment(self.session, self._portable_spec())
+        environment.entry.install()
+        began = time.time_ns()
+        for step in environment.spec.steps_of(CACHEABLE).values():
+            steps.run_inside(environment, step, with_agents=False)
+        mounted = self.session.state.outputs or []
+        outputs = list(dict.fromkeys(mounted + setup_files.outputs_in(repo, self._cache.outputs)))
+        of_services = self.spec.services.host_files() if self.spec.services else []
+        others = {os.path.relpath(path, repo.worktree) for path in of_services}
+        return Written(outputs, setup_files.written_since(repo, began, [*outputs, *others]))
+
+    def _portable_spec(self) -> Spec:
+        """The config as setup gets it: with no path that is this session's alone."""
+        spec, worktree = self.spec, self.session.repo.worktree
+        folder = (spec.workspace_folder or "").rstrip("/")
+        own = [worktree, *([folder] if os.path.basename(worktree) in folder.split("/") else [])]
+        pattern = re.compile(rf"(?<![\w./-])(?:{'|'.join(map(re.escape, own))})(?![\w.-])")
+
+        def portable(text: str) -> str:
+            return pattern.sub(PORTABLE_WORKTREE, text)
+
+        portable_steps = (
+            replace(
+                step,
+                commands=tuple(tuple(map(portable, command)) for command in step.commands),
+                cwd=self._portable(step.cwd or worktree),
+            )
+            for step in spec.steps
+        )
+        return replace(
+            spec,
+            steps=tuple(portable_steps),
+            env={name: portable(value) for name, value in spec.env.items()},
+            late_env={name: portable(value) for name, value in spec.late_env.items()},
+            run_args=tuple(map(portable, spec.run_args)),
+        )
 
     def _key(self) -> str:
-        session, spec = self.session, self.spec
-        commands = [
-            (step.commands, self._portable(step.cwd or session.repo.worktree))
-            for step in spec.steps_of(CACHEABLE).values()
-        ]
+        session, spec = self.session, self._portable_spec()
+        commands = [(step.commands, step.cwd) for step in spec.steps_of(CACHEABLE).values()]
         variables = (spec.env, spec.late_env, secrets.resolve(session, {}, agents=False))
-        setting = (spec.allow, spec.ports, spec.run_args, spec.user, self._cache.outputs)
+        run_args = [arg for arg in spec.run_args if not arg.startswith(_BESIDE_THE_POINT)]
+        setting = (spec.allow, run_args, spec.user, sorted(self._cache.outputs))
         assert session.state.endpoint and session.state.image
         # By repo, so that a repo that the user does not trust cannot fill the cache for another.
         where = (session.repo.common_dir, session.state.endpoint.host, str(files.cache_dir()))
@@ -125,15 +192,3 @@ class SetupCache(Feature):
     def _cache(self) -> Cache:
         assert self.spec.cache
         return self.spec.cache
-
-
-def _input_files(root: Path, pattern: str, outputs: tuple[str, ...]) -> Iterator[Path]:
-    is_literal = (root / pattern).exists()
-    for name in [pattern] if is_literal else glob.glob(pattern, root_dir=root, recursive=True):
-        # `**/package.json` does not mean those of the dependencies.
-        is_output = "node_modules" in Path(name).parts or any(
-            map(Path(name).is_relative_to, outputs)
-        )
-        if is_literal or not is_output:
-            path = root / name
-            yield from filter(Path.is_file, path.rglob("*") if path.is_dir() else [path])

@@ -108,6 +108,7 @@ class State(Struct):
     paths: RemotePaths | None = field(default=None, name="site")
     folders: list[int] = []  # the inodes of the bound worktree and of our own mounted folders
     sources: dict[str, int] = {}  # each mounted path -> its inode; 0 for a file
+    outputs: list[str] | None = None  # the folders of a cached setup that are mounts
     empty_folders: list[str] = []  # mount points that we made in the worktree
     guards: Guards | None = None
     has_private_git: bool = False

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from spwn_env.model.finding import Finding
@@ -31,6 +32,18 @@ class Resolution(NamedTuple):
 class Usage(NamedTuple):
     cpu_percent: float
     memory_bytes: int
+
+
+class Written(NamedTuple):
+    """What a setup has written in the worktree."""
+
+    outputs: list[str]
+    unlisted: list[str]
+
+
+class SetupResult(NamedTuple):
+    outputs: dict[str, Path]  # by name in the worktree: the folder or the file in the cache
+    unlisted: tuple[str, ...]
 
 
 class Leftover(NamedTuple):
@@ -166,12 +179,15 @@ class BindProvider(Provider):
     def run_bare(self, mounts: list[Mount]) -> None:
         """In place of one that is not running, start one that has only these, for `transport`."""
 
-    def use_snapshot(self, key: str) -> bool:
-        """Have `create` start from the cached setup of this key. False if there is none."""
-        return False
+    def use_snapshot(self, key: str) -> SetupResult | None:
+        """Have `create` start from the cached setup of this key, if there is one."""
+        return None
+
+    def replay_git_changes(self) -> None:
+        """After `create`: do to the session's git what that setup did to its own."""
 
     def make_snapshot(
-        self, key: str, plan: Plan, set_up: Callable[[], None], secrets: Sequence[str]
+        self, key: str, plan: Plan, set_up: Callable[[], Written], secrets: Sequence[str]
     ) -> str | None:
         """Call `set_up` in an environment of `plan`, and cache the result. If a file then holds
         one of `secrets`, nothing is cached, and its path is returned."""

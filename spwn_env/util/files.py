@@ -153,11 +153,18 @@ def remove_tree(path: Path) -> None:
     shutil.rmtree(path)
 
 
-def digest(*parts: bytes | str) -> str:
-    """A short name for some content."""
+def digest(*parts: bytes | str | Path) -> str:
+    """A short name for some content. A Path stands for what its file holds."""
     total = blake2b(digest_size=12)
-    for part in map(os.fsencode, parts):
-        total.update(b"%d:%s" % (len(part), part))
+    for part in parts:
+        if isinstance(part, Path):
+            with open(part, "rb") as file:
+                total.update(b"%d:" % os.fstat(file.fileno()).st_size)
+                while chunk := file.read(1 << 18):
+                    total.update(chunk)
+        else:
+            content = os.fsencode(part)
+            total.update(b"%d:%s" % (len(content), content))
     return total.hexdigest()
 
 

@@ -22,38 +22,29 @@ def matches(
     in it, and each is read once. With `hidden`, wildcards match names that start with a dot.
     `enter` is asked about each folder, after that folder was yielded."""
     parts = pattern.split("/")
-
-    def with_skips(places: set[int]) -> set[int]:
-        """`**` also stands for no folder at all."""
-        for place in range(len(parts)):
-            if place in places and parts[place] == "**":
-                places.add(place + 1)
-        return places
-
-    def advance(places: set[int], name: str, is_folder: bool) -> set[int]:
-        reached = set()
-        for place in places:
-            part = parts[place]
-            if name.startswith(".") and not (hidden or part.startswith(".")):
-                continue
-            if part == "**":
-                reached |= {place} if is_folder or place == len(parts) - 1 else set()
-            elif fnmatchcase(name, part) and (is_folder or place == len(parts) - 1):
-                reached.add(place + 1)
-        return with_skips(reached)
-
-    pending = [("", with_skips({0}) - {len(parts)})]
+    pending = [("", _with_skips(parts, {0}) - {len(parts)})]
     while pending:
         folder, places = pending.pop()
         for entry in _entries(os.path.join(root, folder)):
             name, is_folder = folder + entry.name, entry.is_dir(follow_symlinks=False)
-            reached = advance(places, entry.name, is_folder)
-            if not reached or entry.name == ".git" or (is_folder and _is_worktree(entry.path)):
+            reached = _advance(parts, places, entry.name, is_folder, hidden)
+            if not reached or entry.name == ".git" or (is_folder and is_worktree(entry.path)):
                 continue
             if len(parts) in reached:
                 yield name
             if is_folder and (rest := reached - {len(parts)}) and enter(name):
                 pending.append((f"{name}/", rest))
+
+
+def covers(pattern: str, name: str) -> bool:
+    """Whether `name`, or a folder that it is in, is `pattern` or matches it."""
+    parts = pattern.split("/")
+    places = _with_skips(parts, {0})
+    for part in name.split("/"):
+        places = _advance(parts, places - {len(parts)}, part, True, True)
+        if len(parts) in places:
+            return True
+    return f"{name}/".startswith(f"{pattern}/")
 
 
 def is_plain(root: str, name: str) -> bool:
@@ -62,15 +53,36 @@ def is_plain(root: str, name: str) -> bool:
     return os.path.realpath(path) == path
 
 
-def _entries(folder: str) -> list[os.DirEntry[str]]:
-    with suppress(OSError), os.scandir(folder) as entries:
-        return list(entries)
-    return []
-
-
-def _is_worktree(folder: str) -> bool:
+def is_worktree(folder: str) -> bool:
     """Agents keep other worktrees inside a checkout. A submodule is part of it."""
     if os.path.isfile(pointer := os.path.join(folder, ".git")):
         with suppress(OSError), open(pointer, "rb") as file:
             return bool(re.search(rb"/worktrees/[^/]+$", file.read(4096).strip()))
     return False
+
+
+def _advance(
+    parts: list[str], places: set[int], name: str, is_folder: bool, hidden: bool
+) -> set[int]:
+    """A place is the number of a pattern's parts that the path so far can have used up."""
+    reached = set()
+    for place in places:
+        part, may_go_on = parts[place], is_folder or place == len(parts) - 1
+        is_visible = hidden or part.startswith(".") or not name.startswith(".")
+        if may_go_on and is_visible and fnmatchcase(name, part):
+            reached.add(place if part == "**" else place + 1)
+    return _with_skips(parts, reached)
+
+
+def _with_skips(parts: list[str], places: set[int]) -> set[int]:
+    """`**` also stands for no folder at all."""
+    for place, part in enumerate(parts):
+        if part == "**" and place in places:
+            places.add(place + 1)
+    return places
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return list(entries)
+    return []

@@ -226,3 +226,53 @@ def test_the_images_own_command_finds_the_copied_outputs(user, spwn):
     user.closers.append(lambda: drop_snapshots(user))
     session = spwn.create(user.repo({"setup": setup}, IGNORED | described, approve=True))
     assert lab.eventually(lambda: session.sh("cat /tmp/seen || :")) == "made"
+
+
+def test_globs_and_what_else_setup_did_reach_the_second_session(user, spwn, image):
+    run = f"""{STAMP}; for app in apps/*; do mkdir -p $app/deps; echo made >$app/deps/file; done
+        echo made >build.log; mkdir forgotten; touch forgotten/file
+        git config merge.ours.driver true
+        echo 'exit 7' >$(git rev-parse --git-path hooks)/pre-push"""
+    contents = {"apps/a/x": "", "apps/b/x": "", "fixtures/deps/tracked": "kept"}
+    contents[".gitignore"] = "/deps\napps/*/deps\n*.log\nforgotten\n"
+    repo = project(user, image, run, ["deps", "**/deps", "*.log"], contents)
+    write(repo, {"apps/a/deps/for-macos": ""})
+    assert "Setup wrote forgotten, which" in user.spwn_env("up", cwd=repo).stderr
+    assert os.listdir(repo / "apps/a/deps") == ["for-macos"]
+
+    config = repo / ".spwn/env.toml"
+    config.write_text(f"ports = [3000]\n{config.read_text()}")
+    user.git(repo, "commit", "-qam", "Add a port")
+    second = spwn.create(repo)
+    assert "Setup wrote forgotten, which" in second.created.output
+    assert second.sh("cat apps/*/deps/* build.log fixtures/deps/*") == "made\n" * 3 + "kept"
+    hook = "cat $(git rev-parse --git-path hooks)/pre-push"
+    assert second.sh(f"git config merge.ours.driver; {hook}") == "true\nexit 7"
+    assert not (repo / ".git/hooks/pre-push").exists()
+    assert runs(user) == 1
+
+
+def test_copied_outputs_are_plain_folders_and_the_hosts_own_come_back(user, spwn, image):
+    repo = project(user, image, f"rm -r deps && mkdir deps && {STAMP}")
+    config = repo / ".spwn/env.toml"
+    user.commit(repo, {config: config.read_text().replace('"run" =', '"mode" = "copy", "run" =')})
+    write(repo, {"deps/for-macos": ""})
+    user.spwn_env("exec", "touch", "deps/added", cwd=repo)
+    lab.docker("rm", "--force", *user.objects())
+    assert user.spwn_env("exec", "ls", "deps", cwd=repo).stdout == "added\nstamp\n"
+
+    second = spwn.create(repo)
+    assert (second.worktree / "deps/stamp").read_text() == (repo / "deps/stamp").read_text()
+    second.sh("rm -r deps")
+    user.spwn_env("down", cwd=repo)
+    assert (os.listdir(repo / "deps"), runs(user)) == (["for-macos"], 1)
+
+
+def test_a_variable_that_names_the_worktree_does_not_miss_the_cache(user, spwn, image):
+    described = f"""{{"image": "{image}", "onCreateCommand": "date +%N >~/n; echo $TOOLS >~/tools",
+        "containerEnv": {{"TOOLS": "${{containerWorkspaceFolder}}/tools"}}}}"""
+    repo = user.repo({"setup": {"inputs": ["lock"]}}, {**IGNORED, ".devcontainer.json": described})
+    user.closers.append(lambda: drop_snapshots(user))
+    first, second = spwn.create(repo), spwn.create(repo)
+    assert first.sh("cat ~/n") == second.sh("cat ~/n")
+    second.sh('mkdir "$TOOLS"; touch tools/mine; ls "$(cat ~/tools)/mine"')

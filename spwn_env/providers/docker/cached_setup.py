@@ -2,24 +2,26 @@
 
 import os
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from spwn_env import scripts
-from spwn_env.errors import SpwnEnvError
+from spwn_env.features import setup_files
+from spwn_env.model.plan import Plan
 from spwn_env.model.record import Image
-from spwn_env.model.session import Session
+from spwn_env.model.session import RUN_INSIDE, Session
 from spwn_env.model.spec import CACHEABLE, Mount
+from spwn_env.providers.base import SetupResult, Written
 from spwn_env.providers.docker import container, privileges, snapshots, user_image
 from spwn_env.providers.docker.container import Container, mount_flag
 from spwn_env.providers.docker.engine import EngineError
 from spwn_env.providers.docker.snapshots import Snapshot
-from spwn_env.util import files, process
+from spwn_env.util import files, globs, output, process
 
 # Starts the container with more mounts and more arguments.
 Run = Callable[[list[Mount], list[str]], None]
+_GIT_NOTES = "setup-git"  # in the run folder
 
 
 class CachedSetup:
@@ -30,15 +32,81 @@ class CachedSetup:
             files.remove_tree(self._session.outputs_dir)
         self._folder = files.private_dir(self._session.outputs_dir / os.urandom(4).hex())
 
-    def use(self, key: str) -> bool:
+    def use(self, key: str) -> SetupResult | None:
         for snapshot in snapshots.stored(key):
-            if snapshot.about and (image := user_image.find(self._engine, snapshot.tag)):
+            if (about := snapshot.about) and (image := user_image.find(self._engine, snapshot.tag)):
                 snapshot.use(self._folder)
                 self._snapshot, self._session.state.image = snapshot, image
-                return True
-        return False
+                outputs = {name: snapshot.output(i) for i, name in enumerate(about.outputs)}
+                return SetupResult(outputs, about.unlisted)
+        return None
 
-    def file_with_a_secret(self, targets: list[str], secrets: Sequence[str]) -> str | None:
+    def make(
+        self,
+        key: str,
+        plan: Plan,
+        secrets: Sequence[str],
+        *,
+        start: Callable[[Plan], None],
+        set_up: Callable[[], Written],
+        take_from_root: Callable[..., None],
+    ) -> str | None:
+        """Returns the file that holds a secret, if that is why nothing was cached."""
+        session, snapshot, worktree = self._session, Snapshot.new(key), self._session.repo.worktree
+        mounted = {name: snapshot.folder / f"new-{i}" for i, name in enumerate(plan.outputs)}
+        try:
+            try:
+                for name, folder in mounted.items():
+                    folder.mkdir()
+                    places = (f"{worktree}/{name}", f"{plan.worktree}/{name}")
+                    plan.mount(*(Mount(str(folder), path) for path in places))
+                files.remove_tree(self._git_notes)
+                files.private_dir(self._git_notes)
+                start(plan)
+                self._git("before")
+                written = set_up()
+                self._git("save")
+                kept = [f"{worktree}/{name}" for name in written.outputs]
+                if leak := self._file_with_a_secret([*kept, f"{RUN_INSIDE}/{_GIT_NOTES}"], secrets):
+                    return leak
+                self._commit(snapshot)
+            finally:
+                container.remove(self._engine, session, session.name)
+                take_from_root(str(snapshot.folder))
+            self._finish(snapshot, mounted, written)
+        finally:
+            files.remove_tree(self._git_notes)
+            if not snapshot.about:
+                files.remove_tree(snapshot.folder)
+        snapshot.use(session.folder)  # so that it is not surplus itself
+        for old in list(snapshots.surplus()):
+            old.drop()
+        snapshot.marker(session.folder).unlink()
+        return None
+
+    def replay_git_changes(self) -> None:
+        if self._snapshot and self._snapshot.git_changes.exists():
+            import shutil
+
+            files.remove_tree(self._git_notes)
+            shutil.copytree(self._snapshot.git_changes, self._git_notes, symlinks=True)
+            self._git("replay")
+            files.remove_tree(self._git_notes)
+
+    @property
+    def _git_notes(self) -> Path:
+        return self._session.run_dir / _GIT_NOTES
+
+    def _git(self, action: str) -> None:
+        repo, system = self._session.repo, _image(self._session).system
+        paths = (repo.common_dir, repo.worktree, system.programs.get("git", "/bin/git"))
+        script = scripts.source("inside/setup-git.sh")
+        try:
+            self._own.sh(system.user, script, action, f"{RUN_INSIDE}/{_GIT_NOTES}", *paths)
+        except EngineError as error:
+            output.warn(f"Git hooks and settings that setup made may be missing. {error.cause}")
+
+    def _file_with_a_secret(self, targets: list[str], secrets: Sequence[str]) -> str | None:
         session, own = self._session, self._own
         if not secrets:
             return None
@@ -53,16 +121,36 @@ class CachedSetup:
         )
         return os.fsdecode(found).partition("\n")[0] or None
 
-    def commit(self, snapshot: Snapshot, outputs: Sequence[str]) -> None:
+    def _commit(self, snapshot: Snapshot) -> None:
         session, engine = self._session, self._engine
         system = user_image.probe(engine, session.name, _image(session).system)
         labels = {container.CACHE_LABEL: "snapshot"}
         labels[user_image.SYSTEM_LABEL] = container.as_label(system)
         container.commit(engine, session, session.name, snapshot.tag, labels)
+
+    def _finish(self, snapshot: Snapshot, mounted: Mapping[str, Path], written: Written) -> None:
+        """Move setup's files into the snapshot. Nothing runs that could swap one for a link."""
+        session, engine, worktree = self._session, self._engine, self._session.repo.worktree
+        assert session.spec.cache
+        named, sources = session.spec.cache.outputs, {}
+        for name in written.outputs:
+            source = mounted.get(name, Path(worktree, name))
+            if name not in mounted and not (globs.is_plain(worktree, name) and source.exists()):
+                continue
+            if name in named or source.is_file() or any(source.iterdir()):
+                sources[name] = source
+        outputs = sorted(sources, key=lambda name: sources[name].is_file())
+        for index, name in enumerate(outputs):
+            setup_files.move(sources[name], snapshot.output(index))
+        notes = self._git_notes
+        if notes.is_dir() and not notes.is_symlink() and any(notes.iterdir()):
+            setup_files.move(notes, snapshot.git_changes)
+        hooks = snapshot.git_changes / "work"
+        unlisted = tuple(name for name in written.unlisted if not os.path.lexists(hooks / name))
         layer = engine.api("GET", f"/images/{snapshot.tag}/history")[0]["Size"]
         du = [process.require("du", "Install coreutils."), "-sk", str(snapshot.folder)]
         size = layer + 1024 * int(process.run(du, timeout=600).stdout.split()[0])
-        about = (session.repo.main, engine.endpoint, size, tuple(outputs))
+        about = (session.repo.main, engine.endpoint, size, tuple(outputs), unlisted)
         snapshot.finish(snapshots.About(snapshots.VERSION, *about))
 
     def run_on_overlays(self, targets: list[str], run: Run) -> bool:
@@ -101,7 +189,7 @@ class CachedSetup:
             run(mounts, [])
         for index, copy in enumerate(copies):
             if self._snapshot:
-                _fill(copy, self._snapshot.output(index))
+                setup_files.fill(copy, self._snapshot.output(index))
         if fill_first:
             run(mounts, [])
 
@@ -150,27 +238,3 @@ def _overlay(cached: Path, own: Path, target: str, labels: Mapping[str, str]) ->
 def _was_mounted(own: Path) -> bool:
     """The kernel makes this folder when it mounts an overlay."""
     return (own / "work" / "work").exists()
-
-
-def _fill(folder: Path, cached: Path) -> None:
-    """Hard links would be quicker, but a write through one changes the cache."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    entries = list(map(str, cached.iterdir()))
-    # Many small files keep one `cp` waiting on the processor, not on the disk.
-    workers = min(os.cpu_count() or 1, 8)
-    shares = min(len(entries), max(workers, len(entries) // 500))
-    with ThreadPoolExecutor(workers) as pool:
-        list(pool.map(lambda first: _copy_into(folder, entries[first::shares]), range(shares)))
-
-
-def _copy_into(folder: Path, entries: list[str]) -> None:
-    cp = process.require("cp", "Install coreutils.")
-    for flags in (["-a", "-c" if sys.platform == "darwin" else "--reflink=auto"], ["-af"]):
-        copied = process.run([cp, *flags, *entries, str(folder)], timeout=3600)
-        if not copied.returncode:
-            return
-    raise SpwnEnvError(
-        f"Setup's result could not be copied from the cache: {os.fsdecode(copied.stderr[-300:])}",
-        "Free some space (`spwn-env gc` may help), then try again.",
-    )

@@ -25,9 +25,11 @@ from spwn_env.providers.base import (
     Leftover,
     Observation,
     Resolution,
+    SetupResult,
     Status,
     SyncProvider,
     Usage,
+    Written,
 )
 from spwn_env.providers.docker import container, endpoint, platform, privileges, user_image, vm
 from spwn_env.providers.docker.container import Container, ContainerSpec
@@ -157,6 +159,8 @@ class DockerProvider(BindProvider, SyncProvider):
 
     def after_steps(self) -> None:
         self._take_from_root()
+        if sidecars := self._sidecars():
+            sidecars.after_steps()
         self._image.system = user_image.probe(self._engine, self.session.name, self.system())
 
     def ping(self) -> None:
@@ -232,34 +236,18 @@ class DockerProvider(BindProvider, SyncProvider):
         bare = ContainerSpec(self._user_image().tag, mounts=mounts, args=["--network=none"])
         bare.run(engine, session, session.name)
 
-    def use_snapshot(self, key: str) -> bool:
+    def use_snapshot(self, key: str) -> SetupResult | None:
         return self._cache.use(key)
 
-    def make_snapshot(
-        self, key: str, plan: Plan, set_up: Callable[[], None], secrets: Sequence[str]
-    ) -> str | None:
-        from spwn_env.providers.docker import snapshots
+    def replay_git_changes(self) -> None:
+        self._cache.replay_git_changes()
 
-        snapshot, targets = snapshots.Snapshot.new(key), self._targets(plan)
-        try:
-            for index, name in enumerate(plan.outputs):
-                snapshot.output(index).mkdir()
-                places = (targets[index], f"{plan.worktree}/{name}")
-                plan.mount(*(Mount(str(snapshot.output(index)), path) for path in places))
-            self._run(plan)
-            set_up()
-            if leak := self._cache.file_with_a_secret(targets, secrets):
-                return leak
-            self._cache.commit(snapshot, plan.outputs)
-        finally:
-            container.remove(self._engine, self.session, self.session.name)
-            self._take_from_root(str(snapshot.folder))
-            if not snapshot.about:
-                files.remove_tree(snapshot.folder)
-        self._cache.use(key)
-        for old in list(snapshots.surplus()):
-            old.drop()
-        return None
+    def make_snapshot(
+        self, key: str, plan: Plan, set_up: Callable[[], Written], secrets: Sequence[str]
+    ) -> str | None:
+        return self._cache.make(
+            key, plan, secrets, start=self._run, set_up=set_up, take_from_root=self._take_from_root
+        )
 
     def snapshot_markers(self) -> list[str]:
         from spwn_env.providers.docker import cached_setup

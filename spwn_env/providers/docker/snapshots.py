@@ -21,14 +21,15 @@ MAX_IDLE_SECONDS = 14 * 86400
 MAX_BYTES = 20 * 10**9
 
 
-class About(msgspec.Struct):
+class About(msgspec.Struct, omit_defaults=True):
     """A stored format. It is written last, so a snapshot without it is unfinished."""
 
     version: int
     repo: str
     endpoint: Endpoint
     size: int
-    outputs: tuple[str, ...]
+    outputs: tuple[str, ...]  # folders, then files
+    unlisted: tuple[str, ...] = ()  # what else setup wrote in the worktree
 
 
 class Snapshot:
@@ -60,6 +61,11 @@ class Snapshot:
     def users(self) -> int:
         """Each user is a link to a folder that goes when its session does."""
         return sum(link.exists() for link in self.folder.glob("user-*"))
+
+    @property
+    def git_changes(self) -> Path:
+        """See scripts/inside/setup-git.sh."""
+        return self.folder / "git"
 
     def output(self, index: int) -> Path:
         return self.folder / str(index)

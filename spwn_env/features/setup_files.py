@@ -1,0 +1,229 @@
+"""The files of the worktree that a cached setup reads and writes."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from spwn_env.errors import SpwnEnvError, UsageError
+from spwn_env.model.repo import Repo
+from spwn_env.model.spec import Cache
+from spwn_env.util import files, globs, output, process
+
+
+def digest_of_inputs(worktree: str, cache: Cache) -> str:
+    parts: list[str | Path] = []
+    for pattern in cache.inputs:
+        found = sorted(_input_files(worktree, pattern, cache.outputs))
+        if not found and not globs.is_glob(pattern):
+            raise UsageError(
+                f"`setup.inputs` names {pattern}, which {worktree} does not have.",
+                "Commit it, or take it out of `setup.inputs`.",
+            )
+        for path in found:
+            parts += [str(path.relative_to(worktree)), path]
+    return files.digest(*parts)
+
+
+def _input_files(root: str, pattern: str, outputs: tuple[str, ...]) -> Iterator[Path]:
+    def is_source(name: str) -> bool:
+        return not any(globs.covers(each, name) for each in outputs)
+
+    def is_own(name: str) -> bool:
+        """`**/package.json` does not mean those of the dependencies."""
+        return "node_modules" not in name.split("/") and is_source(name)
+
+    names: Iterable[str] = [pattern]
+    if not Path(root, pattern).exists():
+        names = filter(is_own, globs.matches(root, pattern, hidden=False, enter=is_own))
+    for name in names:
+        path = Path(root, name)
+        if path.is_file():
+            yield path
+        elif name == pattern or not path.is_symlink():
+            above = "" if name == "." else f"{name}/"
+            inner = globs.matches(str(path), "**", enter=lambda n: is_source(above + n))  # noqa: B023
+            yield from filter(Path.is_file, (path / n for n in inner if is_source(above + n)))
+
+
+def literal(patterns: Iterable[str]) -> list[str]:
+    """The outputs that are no globs. They are folders, made before setup runs."""
+    return [each for each in patterns if "*" not in each and "?" not in each]
+
+
+def outputs_in(repo: Repo, patterns: tuple[str, ...]) -> list[str]:
+    """The literal ones, then what the globs match now. A glob passes over what git tracks."""
+    named, found = literal(patterns), set[str]()
+    for pattern in (each for each in patterns if each not in named):
+        tracked = _tracked(repo)
+        for name in globs.matches(repo.worktree, pattern, enter=lambda n: n not in found):
+            path = os.path.join(repo.worktree, name)
+            is_ordinary = os.path.isdir(path) or os.path.isfile(path)
+            if is_ordinary and not os.path.islink(path) and name not in tracked:
+                found.add(name)
+    covered = {*named, *found}
+    outermost = (name for name in found if covered.isdisjoint(map(str, Path(name).parents)))
+    return list(dict.fromkeys([*named, *sorted(outermost)]))
+
+
+def written_since(repo: Repo, nanoseconds: int, passed_over: Iterable[str]) -> list[str]:
+    """The untracked files and folders of the worktree, but for those passed over, with a newer
+    file in them."""
+    skipped = tuple(f"{name}/" for name in passed_over)
+
+    def counts(name: str) -> bool:
+        return not f"{name}/".startswith(skipped) and not name.endswith("__pycache__")
+
+    def is_new(name: str) -> bool:
+        with suppress(OSError):
+            path = Path(repo.worktree, name)
+            is_file = path.is_symlink() or not path.is_dir()
+            return is_file and counts(name) and path.lstat().st_ctime_ns >= nanoseconds
+        return False
+
+    def holds_new(name: str) -> bool:
+        if not name.endswith("/"):
+            return is_new(name)
+        folder = os.path.join(repo.worktree, name)
+        if not counts(name[:-1]) or globs.is_worktree(folder):
+            return False
+        inner = globs.matches(folder, "**", enter=lambda each: counts(name + each))
+        return any(is_new(name + each) for each in inner)
+
+    untracked = _listed(repo, "--others", "--directory")
+    return [name.rstrip("/") for name in untracked if holds_new(name)]
+
+
+class _Placed(msgspec.Struct):
+    key: str = ""  # of the snapshot, once all of it is there
+    patterns: tuple[str, ...] = ()  # what these match is setup's
+    set_aside: list[str] = []
+
+
+class PlainCopies:
+    """Outputs that are copied into the worktree. What the host had there is set aside until `down`,
+    in the worktree's git folder: that is on the same disk, and goes when the worktree does."""
+
+    def __init__(self, repo: Repo) -> None:
+        self._repo, self._folder = repo, Path(repo.git_dir, "spwn-env-outputs")
+        self._placed = _Placed()
+        with suppress(FileNotFoundError, msgspec.MsgspecError):
+            stored = (self._folder / "placed.json").read_bytes()
+            self._placed = msgspec.json.decode(stored, type=_Placed)
+
+    def make_room(self, names: Iterable[str], patterns: tuple[str, ...]) -> None:
+        placed, tracked = self._placed, _tracked(self._repo)
+        paths = {name: self._path(name) for name in names}
+        for name in filter(tracked.__contains__, paths):
+            raise UsageError(
+                f"`setup.outputs` names {name}, where git tracks files that a copy would replace.",
+                "List only what git ignores.",
+            )
+        placed.key = ""
+        self._save()
+        for name, path in paths.items():
+            with suppress(OSError):
+                path.rmdir()
+            if self._aside(name).exists() or any(globs.covers(p, name) for p in placed.patterns):
+                files.remove_tree(path)
+            elif path.exists():
+                placed.set_aside.append(name)
+                self._save()
+                move(path, self._aside(name))
+                output.say(f"the host's own {name} is in {self._aside(name)} until `down`")
+        placed.patterns = patterns
+        self._save()
+
+    def place(self, key: str, cached: Mapping[str, Path], patterns: tuple[str, ...]) -> None:
+        """A copy of the same snapshot stays, with whatever the session has added to it."""
+        if self._placed.key == key:
+            cached = {name: each for name, each in cached.items() if not self._path(name).exists()}
+        self.make_room(cached, patterns)
+        for name, source in cached.items():
+            self._path(name).parent.mkdir(parents=True, exist_ok=True)
+            if source.is_dir():
+                self._path(name).mkdir()
+                fill(self._path(name), source)
+            else:
+                _cp([str(source)], self._path(name))
+        self._placed.key = key
+        self._save()
+
+    def give_back(self) -> None:
+        for name in self._placed.set_aside:
+            if self._aside(name).exists():
+                files.remove_tree(self._path(name))
+                move(self._aside(name), self._path(name))
+        files.remove_tree(self._folder)
+
+    def _path(self, name: str) -> Path:
+        if not globs.is_plain(self._repo.worktree, name):
+            path = os.path.join(self._repo.worktree, name)
+            raise SpwnEnvError(f"{path} is behind a link, and setup fills it.", "Remove the link.")
+        return Path(self._repo.worktree, name)
+
+    def _aside(self, name: str) -> Path:
+        return self._folder / f"{os.path.basename(name)}-{files.digest(name)[:8]}"
+
+    def _save(self) -> None:
+        path = files.private_dir(self._folder) / "placed.json"
+        files.write_atomically(path, msgspec.json.encode(self._placed))
+
+
+def move(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        source.rename(target)
+    except OSError:  # to another disk
+        draft = target.with_name(f".{target.name}.part")
+        files.remove_tree(draft)
+        _cp([str(source)], draft)
+        draft.rename(target)
+        files.remove_tree(source)
+
+
+def fill(folder: Path, cached: Path) -> None:
+    """Hard links would be quicker, but a write through one changes the cache."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    entries = list(map(str, cached.iterdir()))
+    # Many small files keep one `cp` waiting on the processor, not on the disk.
+    workers = min(os.cpu_count() or 1, 8)
+    shares = min(len(entries), max(workers, len(entries) // 500))
+    with ThreadPoolExecutor(workers) as pool:
+        list(pool.map(lambda first: _cp(entries[first::shares], folder), range(shares)))
+
+
+def _cp(sources: list[str], target: Path) -> None:
+    cp = process.require("cp", "Install coreutils.")
+    is_new = not target.exists()
+    for flags in (["-a", "-c" if sys.platform == "darwin" else "--reflink=auto"], ["-af"]):
+        copied = process.run([cp, *flags, *sources, str(target)], timeout=3600)
+        if not copied.returncode:
+            return
+        if is_new:
+            files.remove_tree(target)
+    raise SpwnEnvError(
+        f"Setup's result could not be copied: {os.fsdecode(copied.stderr[-300:])}",
+        "Free some space (`spwn-env gc` may help), then try again.",
+    )
+
+
+def _tracked(repo: Repo) -> set[str]:
+    """With the folders that they are in."""
+    names = set()
+    for name in _listed(repo):
+        while name and name not in names:
+            names.add(name)
+            name = name.rpartition("/")[0]
+    return names
+
+
+def _listed(repo: Repo, *flags: str) -> list[str]:
+    """The git folder is named, because setup may have changed the worktree's pointer to it."""
+    git = [process.require("git", "Install git."), f"--git-dir={repo.git_dir}", "--work-tree=."]
+    argv = [*git, "-c", "core.fsmonitor=", "ls-files", "-z", *flags]
+    return os.fsdecode(process.run(argv, cwd=repo.worktree, timeout=300).stdout).split("\0")[:-1]

@@ -1,0 +1,60 @@
+#!/bin/sh
+# Usage: setup-git.sh before|save|replay NOTES GIT_FOLDER WORKTREE GIT
+# Carries what a cached setup did to git into other sessions: new settings, and hooks. It runs
+# inside, because the host must run no git in a folder that a session has written.
+# NOTES gets `settings`, and the changed files of the git folder and the worktree in git/ and work/.
+set -e
+notes=$2 common=$3 worktree=$4
+PATH=$PATH:/usr/local/bin:${5%/*}
+
+changed_files() {
+    [ -d "$1" ] || return 0
+    find "$1" ! -type d -cnewer "$notes/before" 2>/dev/null ||
+        find "$1" ! -type d -newer "$notes/before" # BusyBox
+}
+
+is_tracked() { git -C "$worktree" ls-files --error-unmatch -- ":(literal)$1" >/dev/null 2>&1; }
+
+# copy_files FROM TO: the files whose names are on standard input.
+copy_files() {
+    while IFS= read -r name; do
+        if [ "$1" = "$worktree" ] || [ "$2" = "$worktree" ] && is_tracked "$name"; then continue; fi
+        mkdir -p "$2/${name%/*}"
+        rm -f "$2/$name"
+        cp -pP "$1/$name" "$2/$name"
+    done
+}
+
+save() {
+    git config --file "$notes/before" --list >"$notes/listed"
+    git config --file "$common/config" --list | grep -vxFf "$notes/listed" >"$notes/settings" || :
+    (cd "$common" && changed_files hooks && changed_files info) | copy_files "$common" "$notes/git"
+    hooks=$(git config --file "$common/config" core.hooksPath) || return 0
+    case $hooks in '' | . | /* | '~'* | *..*) return 0 ;; esac
+    (cd "$worktree" && changed_files "./$hooks") | copy_files "$worktree" "$notes/work"
+    # This session may have had the setting already, from an earlier setup.
+    [ ! -d "$notes/work" ] || printf 'core.hookspath=%s\n' "$hooks" >>"$notes/settings"
+}
+
+replay() {
+    [ ! -f "$notes/settings" ] || while IFS='=' read -r key value; do
+        git config --file "$common/config" --list | grep -qxF "$key=$value" && continue
+        case $key in
+            include.path | includeif.*.path | remote.*.fetch | remote.*.push) how=--add ;;
+            *) how=--replace-all ;;
+        esac
+        git config --file "$common/config" "$how" -- "$key" "$value"
+    done <"$notes/settings"
+    [ ! -d "$notes/git" ] || (cd "$notes/git" && find . ! -type d) | copy_files "$notes/git" "$common"
+    [ ! -d "$notes/work" ] || (cd "$notes/work" && find . ! -type d) | copy_files "$notes/work" "$worktree"
+}
+
+case $1 in
+    before) cat "$common/config" >"$notes/before" ;;
+    save)
+        if command -v git >/dev/null; then save; fi
+        rm -f "$notes/before" "$notes/listed"
+        [ -s "$notes/settings" ] || rm -f "$notes/settings"
+        ;;
+    replay) replay ;;
+esac
