@@ -183,6 +183,7 @@ class Environment:
             self.session.save()
             for feature in self.features:
                 feature.created(plan)
+            self.provider.created(plan)
         self.entry.resume()
 
     def inspect(self) -> Observation:

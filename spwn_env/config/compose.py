@@ -1,28 +1,25 @@
-"""A Compose project: read, judged, and made fit to run once for each session.
-
-Compose itself reads the files; we first see what it would read besides them. It then runs with no
-host variable but those that the files name, and the values of those, and of env files, are taken
-out of its answer again.
-"""
+"""A Compose project: judged, and made fit to run once for each session."""
 
 import json
 import os
 import re
-import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-import yaml
-
-from spwn_env.config import env_files, layers, permissions, reading, run_args, variables
+from spwn_env.config import (
+    compose_reader,
+    env_files,
+    layers,
+    permissions,
+    properties,
+    run_args,
+    variables,
+)
 from spwn_env.config.approval import mount_source
+from spwn_env.config.compose_reader import Choice
 from spwn_env.config.spec_builder import SpecBuilder
-from spwn_env.config.values import Invalid
 from spwn_env.errors import UsageError
 from spwn_env.model.spec import JOB_LABEL, Build, Mount, Services
-from spwn_env.util import files, process
 
 Service = dict[str, Any]
 
@@ -34,12 +31,18 @@ _HARMLESS = re.compile(
     r"|volumes|secrets|configs|networks|deploy|restart"
 )
 _ALREADY_APPLIED = ("profiles", "env_file", "label_file")
+_NOT_PASSED = "it is not passed on"
 _OF_NO_USE = ("pull_policy", "logging", "develop", "attach", "scale")
 # A service's key -> the flag of `docker run` that takes its value, or each of its values.
 _FLAGS = {
     **{key: key.replace("_", "-") for key in ("cap_add", "cap_drop", "security_opt", "shm_size")},
     **{key: key.replace("_", "-") for key in ("group_add", "dns", "dns_search", "platform")},
     **{key: key for key in ("hostname", "domainname", "pid", "ipc", "uts", "runtime")},
+    **{key: key.replace("_", "-") for key in ("cpu_shares", "cpu_quota", "cpu_period")},
+    **{key: key.replace("_", "-") for key in ("oom_score_adj", "mac_address", "cgroup_parent")},
+    "cpuset": "cpuset-cpus",
+    "dns_opt": "dns-option",
+    "mem_reservation": "memory-reservation",
     "network_mode": "network",
     "userns_mode": "userns",
     "cgroup": "cgroupns",
@@ -49,31 +52,25 @@ _LIMITS = {"mem_limit": "memory", "cpus": "cpus", "pids_limit": "pids-limit"}
 _DEPLOY_LIMITS = {"memory": "memory", "cpus": "cpus", "pids": "pids-limit"}
 # What every session's container has anyway.
 _IMPLIED = ("depends_on", "init", "tty", "stdin_open", "restart", "expose")
-_REFERENCE = r"\$\$|\$\{?([A-Za-z_][A-Za-z0-9_]*)"
-_SIMPLE_REFERENCE = r"\$(\w+)|\$\{(\w+)(?:(:?)-([^${}]*))?\}"
-# Where a secret may stand. Elsewhere a value decides what is mounted or run, and must be judged.
-_FREE_TEXT = ("environment", "command", "entrypoint", "test", "args", "labels", "content")
-_SHORTEST_SECRET = 6
-_REMOTE = r"\w+://|[\w.-]+@[\w.-]+:|github\.com/"
-_INSTALL = "Install Docker Compose 2.20 or later: https://docs.docker.com/compose/install/"
+# These are about who watches or stops the container, so they are listed without a warning.
+_MANAGING = ("labels", "healthcheck", "stop_signal", "stop_grace_period", "annotations")
+# A key of `build` -> the flag of `docker build` that takes its value, or each of its values.
+_BUILD_FLAGS = {"network": "network", "shm_size": "shm-size", "entitlements": "allow", "ssh": "ssh"}
 
 
 def read(
-    builder: SpecBuilder,
-    paths: Sequence[str],
-    copies: tuple[str, ...],
-    main: str | None = None,
-    only: Sequence[str] | None = None,
+    builder: SpecBuilder, paths: Sequence[str], copies: tuple[str, ...], choice: Choice
 ) -> None:
-    """`main` is the service that the session stands in for, and `only` those that it wants."""
-    reader = _Reader(builder, paths, copies)
+    reader, main = compose_reader.Reader(builder, paths, copies, choice), choice.main
     try:
         model = reader.model()
-    except _Missing as error:
+    except UsageError as error:
+        if not (isinstance(error, compose_reader.Missing) or builder.awaits_initializing):
+            raise
         builder.cannot_read(error)
         builder.services = Services(tuple(paths), main)
         return
-    services = _wanted(model.get("services", {}), main, only)
+    services = _wanted(builder, model.get("services", {}), choice, reader.profiles())
     project = _Project(builder, model, main)
     attached = _sharing_localhost(services, main)
     for name, service in services.items():
@@ -91,7 +88,8 @@ def read(
         "volumes": project.volumes,
         **project.files(others, reader.defaults),
     }
-    wanted = variables.host_names(json.dumps([kept, [b.args for b in project.builds.values()]]))
+    recipes = (each for build in project.builds.values() for each in build.with_contexts())
+    wanted = variables.host_names(json.dumps([kept, [each.args for each in recipes]]))
     builder.read_host(name for name in wanted if env_files.is_alias(name))
     builder.services = Services(
         tuple(paths),
@@ -105,16 +103,29 @@ def read(
 
 
 def _wanted(
-    all: dict[str, Service], main: str | None, only: Sequence[str] | None
+    builder: SpecBuilder, all: dict[str, Service], choice: Choice, profiles: Sequence[str]
 ) -> dict[str, Any]:
-    unprofiled = (name for name, service in all.items() if not service.get("profiles"))
-    names = [*([main] if main else []), *(unprofiled if only is None else only)]
+    active = [
+        name
+        for name, service in all.items()
+        if not service.get("profiles") or {*profiles} & {"*", *service["profiles"]}
+    ]
+    known = {each for service in all.values() for each in service.get("profiles", ())}
+    for each in sorted({*(choice.profiles or ())} - {"*", *known}):
+        builder.ignore(f"the profile {each}", "no service has it", warn=True)
+    names = [*filter(None, [choice.main]), *(active if choice.only is None else choice.only)]
     for name in names:  # which grows
         if name not in all:
-            raise Invalid(f"or `runServices` names {name}, but the services are {', '.join(all)}")
-        names += [
-            each for each in all[name].get("depends_on", {}) if each not in names and each in all
-        ]
+            raise UsageError(
+                f"There is no service {name}; the Compose files have {', '.join(all)}.",
+                "Correct `services.only`, or the devcontainer's `service` or `runServices`.",
+            )
+        needs = all[name].get("depends_on", {})
+        for each, how in list(needs.items()):
+            if not (each in active or each in names or how.get("required", True)):
+                del needs[each]
+            elif each not in names and each in all:
+                names.append(each)
     return {name: all[name] for name in names}
 
 
@@ -144,6 +155,11 @@ class _Project:
             for service in model.get("services", {}).values()
             if "image" in service and "build" in service
         }
+        self.recipes = {name: each.get("build") for name, each in model.get("services", {}).items()}
+        links = (
+            link for each in model.get("services", {}).values() for link in each.get("links", [])
+        )
+        self.links = [link.partition(":")[::2] for link in links]
 
     def detach(self, name: str, service: Service, is_attached: bool) -> None:
         """Take out all that two copies would fight over: names, host ports, networks and tags."""
@@ -190,9 +206,11 @@ class _Project:
             if is_external or (options or {}).keys() - {"aliases"}:
                 why = "a session has one network, of its own"
                 self.builder.ignore(f"network {network} of {name}", why, warn=True)
-        for key in ("links", "external_links"):
-            if any(":" in link or key != "links" for link in service.pop(key, [])):
-                self.builder.ignore(f"{key} of {name}", "use the service's own name", warn=True)
+        aliases += [alias for linked, alias in self.links if linked == name and alias]
+        service.pop("links", None)
+        if service.pop("external_links", None):
+            why = "a session has one network, of its own"
+            self.builder.ignore(f"external_links of {name}", why, warn=True)
         mode = service.get("network_mode", "bridge")
         if mode in ("bridge", "default") or (is_attached and mode.startswith("service:")):
             service.pop("network_mode", None)
@@ -201,33 +219,60 @@ class _Project:
         elif "network_mode" not in service:
             service["networks"] = {"default": {"aliases": list(dict.fromkeys(aliases))}}
 
-    def _build(self, name: str, build: dict[str, Any]) -> Build:
+    def _build(self, name: str, build: dict[str, Any], within: tuple[str, ...] = ()) -> Build:
         context = build["context"]
-        if not os.path.isabs(context) or "dockerfile_inline" in build:
+        if not os.path.isabs(context):
             raise UsageError(
-                f"Service {name} has a remote context or an inline Dockerfile.",
-                "Give it a Dockerfile in the repo, or an image.",
+                f"Service {name} has a remote context, so spwn-env cannot tell when it changes.",
+                "Give it a context in the repo, or an image.",
             )
-        options = [f"--network={build['network']}"] if "network" in build else []
-        for each, source in build.get("additional_contexts", {}).items():
-            options.append(f"--build-context={each}={source}")
-        known = {"context", "dockerfile", "args", "target", "cache_from", "network"}
-        for key in sorted(build.keys() - {*known, "additional_contexts"}):
-            self.builder.ignore(f"build.{key} of {name}", "it is not passed on", warn=True)
+        contexts = {
+            each: self._context(source, (*within, name))
+            for each, source in build.get("additional_contexts", {}).items()
+        }
+        known = {"context", "dockerfile", "dockerfile_inline", "args", "target", "cache_from"}
+        known |= {"additional_contexts", "secrets", "extra_hosts", *_BUILD_FLAGS}
+        for key in sorted(build.keys() - known):
+            self.builder.ignore(f"build.{key} of {name}", _NOT_PASSED, warn=True)
         return Build(
             layers.absolute(build.get("dockerfile", "Dockerfile"), context),
             context,
             {key: text for key, text in build.get("args", {}).items() if text is not None},
             build.get("target"),
-            tuple(options),
+            tuple(self._build_options(build)),
+            contexts=contexts,
+            secrets=self._build_secrets(build, "file"),
+            inline=build.get("dockerfile_inline"),
         )
 
+    def _context(self, source: str, within: tuple[str, ...]) -> str | Build:
+        if (name := source.removeprefix("service:")) == source:
+            return source
+        build = self.recipes.get(name)
+        if not build or name in within:
+            raise UsageError(
+                f"The build of {within[-1]} needs that of {name}, which cannot come before it.",
+                "Correct its `additional_contexts`.",
+            )
+        return self._build(name, build, within)
+
+    def _build_options(self, build: dict[str, Any]) -> Iterator[str]:
+        for key, flag in _BUILD_FLAGS.items():
+            yield from (f"--{flag}={each}" for each in _listed(build.get(key, [])))
+        yield from (f"--add-host={each}" for each in _hosts(build))
+        for id, name in self._build_secrets(build, "environment").items():
+            yield f"--secret=id={id},env={name}"
+
+    def _build_secrets(self, build: dict[str, Any], kind: str) -> dict[str, str]:
+        uses = {
+            use.get("target") or use["source"]: use["source"] for use in build.get("secrets", [])
+        }
+        declared = {id: self.model["secrets"][name] for id, name in uses.items()}
+        return {id: each[kind] for id, each in declared.items() if kind in each}
+
     def judge(self, name: str, service: Service) -> None:
-        lines = (
-            list(permissions.build(self.builder.repo, self.builds[name]))
-            if name in self.builds
-            else []
-        )
+        build = self.builds.get(name)
+        lines = list(permissions.build(self.builder.repo, build)) if build else []
         if "provider" in service:
             raise UsageError(
                 f"Service {name} is a Compose provider, which runs on the host.",
@@ -255,6 +300,8 @@ class _Project:
         source, read_only = volume.get("source", ""), volume.get("read_only", False)
         if volume["type"] == "bind":
             volume["source"] = mount_source(source)
+            if "propagation" in volume.get("bind", {}):
+                self.builder.ignore(f"propagation at {volume['target']}", _NOT_PASSED, warn=True)
             volume["bind"] = {k: v for k, v in volume.get("bind", {}).items() if k == "selinux"}
             return permissions.mount(
                 self.builder.repo, Mount(volume["source"], volume["target"], read_only)
@@ -302,18 +349,20 @@ def _read_main(
     left = dict(service)
     builder.build = build
     if build:
-        used = (each for text in build.args.values() for each in variables.host_names(text))
-        builder.read_host(used)
+        texts = (text for each in build.with_contexts() for text in each.args.values())
+        builder.read_host(each for text in texts for each in variables.host_names(text))
     else:
         builder.settings["image"] = left.pop("image")
-    run_args.set_user(builder, left.pop("user", ""))
+    run_args.set_container_user(builder, left.pop("user", ""))
+    builder.working_dir = left.pop("working_dir", None)
     for variable, text in left.pop("environment").items():
         builder.set_env(variable, text)
     _main_mounts(builder, left, model)
     _main_options(builder, left)
     _main_command(builder, left)
     for key in (key for key, value in left.items() if value and key not in _IMPLIED):
-        builder.ignore(f"{key} of {name}", "the session's container does not take it")
+        why = "the session's container does not take it"
+        builder.ignore(f"{key} of {name}", why, warn=key not in _MANAGING)
 
 
 def _main_mounts(builder: SpecBuilder, left: dict[str, Any], model: dict[str, Any]) -> None:
@@ -321,17 +370,29 @@ def _main_mounts(builder: SpecBuilder, left: dict[str, Any], model: dict[str, An
         source, target = volume.get("source", ""), os.path.normpath(volume["target"])
         read_only = volume.get("read_only", False)
         if volume["type"] == "bind":
-            builder.add_mount(Mount(mount_source(source), target, read_only))
+            # Compose leaves out the default of a short entry, which is to make it.
+            create = volume.get("bind", {}).get("create_host_path", "bind" in volume)
+            builder.add_mount(Mount(mount_source(source), target, read_only, create=create))
+            if "propagation" in volume.get("bind", {}):
+                builder.ignore(f"propagation at {target}", _NOT_PASSED, warn=True)
         elif volume["type"] == "volume":
             declared = model.get("volumes", {}).get(source) or {}
             shared = declared["name"] if declared.get("external") else None
-            builder.add_mount(Mount(shared or source, target, read_only, "volume", not shared))
+            given = volume.get("volume", {})
+            options = run_args.volume_options(given.get("nocopy"), given.get("subpath"))
+            mount = Mount(shared or source, target, read_only, "volume", not shared, options)
+            builder.add_mount(mount)
             if "driver_opts" in declared:
                 builder.ignore(f"driver_opts of {source}", "it is a plain volume here", warn=True)
+        elif volume["type"] == "tmpfs":
+            given = volume.get("tmpfs", {})
+            mode = f"{given['mode']:o}" if "mode" in given else None
+            options = run_args.tmpfs_options(given.get("size"), mode)
+            builder.add_mount(Mount("", target, read_only, "tmpfs", options=options))
         else:
-            builder.add_mount(Mount("", target, read_only, "tmpfs"))
+            builder.ignore(f"the {volume['type']} mount at {target}", _NOT_PASSED, warn=True)
     for written in left.pop("tmpfs", []):
-        builder.add_mount(Mount("", written.partition(":")[0], kind="tmpfs"))
+        run_args.add_tmpfs(builder, written)
     for kind, folder in (("secrets", "/run/secrets"), ("configs", "/")):
         for use in left.pop(kind, []):
             if path := model[kind][use["source"]].get("file"):
@@ -343,18 +404,17 @@ def _main_mounts(builder: SpecBuilder, left: dict[str, Any], model: dict[str, An
 
 def _main_options(builder: SpecBuilder, left: dict[str, Any]) -> None:
     for key, flag in _FLAGS.items():
-        value = left.pop(key, [])
-        for each in value if isinstance(value, list) else [value]:
-            run_args.add(builder, flag, str(each))
+        for each in _listed(left.pop(key, [])):
+            run_args.add(builder, flag, each)
     if left.pop("privileged", False):
         run_args.add(builder, "privileged")
     for device in left.pop("devices", []):
         if isinstance(device, dict):
             device = ":".join(filter(None, map(device.get, ("source", "target", "permissions"))))
         run_args.add(builder, "device", device)
-    hosts = left.pop("extra_hosts", [])
-    for host in map("=".join, hosts.items()) if isinstance(hosts, dict) else hosts:
-        run_args.add(builder, "add-host", host.replace("=", ":", 1))
+    for host in _hosts(left):
+        run_args.add(builder, "add-host", host)
+    left.pop("extra_hosts", None)
     for each, value in left.pop("sysctls", {}).items():
         run_args.add(builder, "sysctl", f"{each}={value}")
     for each, value in left.pop("ulimits", {}).items():
@@ -371,252 +431,16 @@ def _main_options(builder: SpecBuilder, left: dict[str, Any]) -> None:
 
 def _main_command(builder: SpecBuilder, left: dict[str, Any]) -> None:
     entrypoint, command = left.pop("entrypoint", None), left.pop("command", None)
-    words = [*(entrypoint or []), *(command or [])]
-    if any(map(variables.host_names, words)):
-        builder.ignore("the main service's command", "it holds a secret value", warn=True)
-        builder.override_command = True
-    else:
-        builder.entrypoint = None if entrypoint is None else tuple(entrypoint)
-        builder.command = None if command is None else tuple(command)
+    properties.pass_late_values(builder, (*(entrypoint or []), *(command or [])))
+    builder.entrypoint = None if entrypoint is None else tuple(entrypoint)
+    builder.command = None if command is None else tuple(command)
 
 
-class _Missing(UsageError):
-    """A file or a program is not there, which is no fault of the Compose file."""
-
-
-class _Reader:
-    def __init__(self, builder: SpecBuilder, paths: Sequence[str], copies: tuple[str, ...]) -> None:
-        self.builder = builder
-        self.paths = paths
-        self.copies = copies
-        self.project = os.path.dirname(paths[0])
-        self.dotenv = self._located(os.path.join(self.project, ".env"))
-        self.texts: dict[str, str] = {}  # of every file that Compose will read
-        self.scanned: set[tuple[str, str]] = set()  # a Compose file, and its paths' base
-        self.names: set[str] = set()  # every variable that they name
-        self.defaults: dict[str, str] = {}  # a name in .env -> its alias
-
-    def model(self) -> Any:
-        """Compose's JSON with `$$` undone, and ${localEnv:…} in place of each withheld value."""
-        if os.path.isfile(self.dotenv):
-            self.defaults = self._env_file(self.dotenv)
-        for path in self.paths:
-            self._scan(path, self.project)
-        host = {name: os.environ[name] for name in sorted(self.names) if name in os.environ}
-        host.pop("PWD", None)
-        self.builder.read_host(host)
-        withheld = {**env_files.values(self.builder.env_files), **host}
-
-        key = files.digest(repr((self.paths, self.texts, withheld, self.builder.env_files)))
-        cached = files.cache_dir() / "compose" / f"{files.digest(*self.paths)}.json"
-        with suppress(OSError, ValueError, KeyError):
-            return json.loads(cached.read_bytes())[key]
-        secrets = {name: v for name, v in withheld.items() if len(v) >= _SHORTEST_SECRET}
-        model = _withhold(self._ask_compose(host, secrets), secrets)
-        if not self.builder.preview:  # starting Compose takes longer than all the rest of an `up`
-            _forget_old(files.private_dir(cached.parent))
-            files.write_atomically(cached, json.dumps({key: model}))
-        return model
-
-    def _ask_compose(self, host: dict[str, str], secrets: dict[str, str]) -> Any:
-        if not (docker := process.find("docker")):
-            raise _Missing("`docker` is not on PATH, so Compose files cannot be read.", _INSTALL)
-        dotenv = self.dotenv if os.path.isfile(self.dotenv) else os.devnull
-        argv = [docker, "compose", "--project-name=spwn-env", f"--env-file={dotenv}", "--profile=*"]
-        argv += [*(f"--file={path}" for path in self.paths), "config", "--format=json"]
-        own = {name: os.environ[name] for name in ("HOME", "DOCKER_CONFIG") if name in os.environ}
-        env = {**own, **host, "PWD": self.project}
-        answer = process.run(argv, env=env, cwd="/", timeout=60)
-        if answer.returncode == 0:
-            return json.loads(answer.stdout)
-        if process.run([docker, "compose", "version"], timeout=30).returncode:
-            raise _Missing("`docker compose` is not installed.", _INSTALL)
-        said = answer.stderr.decode(errors="replace").splitlines()
-        cause = _aliased(" ".join(e for e in said if "level=warning" not in e), secrets)
-        error = reading.malformed(self.paths[-1], None, cause[-1000:])
-        is_missing = re.search("no such file|env file .* not found", cause)
-        raise _Missing(error.cause, "Add that file.") if is_missing else error
-
-    def _scan(self, path: str, base: str) -> None:
-        if (path, base) in self.scanned:
-            return
-        self.scanned.add((path, base))
-        if not os.path.exists(path):
-            raise _Missing(f"The Compose file {path} is missing.", "Add it, or correct its path.")
-        self.builder.permissions.extend(permissions.read(self.builder.repo, path))
-        self.builder.sources.append(path)
-        self.texts[path] = reading.read_text(Path(path))
-        documents = _documents(path, self.texts[path])
-        for key, node in _entries(path, documents):
-            if isinstance(node, yaml.ScalarNode):
-                self.names.update(filter(None, re.findall(_REFERENCE, node.value)))
-            if key in ("environment", "args"):
-                self.names.update(_bare_names(node))
-            elif key in ("env_file", "label_file"):
-                for each in self._paths(path, base, node, "path"):
-                    self._env_file(each)
-            elif key == "extends" and isinstance(node, yaml.MappingNode):
-                for each in self._paths(path, base, node, "file"):
-                    self._scan(each, os.path.dirname(each))
-        for key, node in (member for each in documents for member in _members(each)):
-            if key == "include":  # further down, as under develop.watch, it names no Compose file
-                self._include(path, base, node)
-
-    def _include(self, path: str, base: str, node: yaml.Node) -> None:
-        for entry in node.value if isinstance(node, yaml.SequenceNode) else ():
-            included = list(self._paths(path, base, entry, "path"))
-            folders = [os.path.dirname(each) for each in included]
-            if isinstance(entry, yaml.MappingNode):
-                folders[:0] = self._paths(path, base, entry, "project_directory")
-            for each in included:
-                self._env_file(os.path.join(folders[0], ".env"))
-                self._scan(each, folders[0])
-
-    def _paths(self, path: str, base: str, node: yaml.Node, key: str) -> Iterator[str]:
-        """The paths of a string, of a list, or of a mapping's `key`."""
-        for each in _texts(node, key):
-            written, line = each.value, each.start_mark.line + 1
-            if path in self.paths:  # another file's variables may come from elsewhere
-                written = re.sub(_SIMPLE_REFERENCE, self._interpolate, written)
-            if "$" in written:
-                cause = f"spwn-env cannot tell which file {each.value} is."
-                raise reading.malformed(path, line, cause, "Write its path.")
-            if re.match(_REMOTE, written):
-                cause = f"{each.value} is remote, so spwn-env cannot see what it asks for."
-                raise reading.malformed(path, line, cause, "Put a copy of it in the repo.")
-            yield layers.absolute(written, base)
-
-    def _interpolate(self, match: re.Match[str]) -> str:
-        name = match[1] or match[2]
-        value = self.project if name == "PWD" else os.environ.get(name)
-        if value is None and name in self.defaults:
-            value = env_files.read(self.dotenv)[name]
-        return (match[4] or "") if value is None or (match[3] and not value) else value
-
-    def _located(self, path: str) -> str:
-        """Where a file is, once `copy` has brought it: that would come too late for Compose."""
-        repo = self.builder.repo
-        if self.copies and not self.builder.preview and layers.located(repo, path) != path:
-            from spwn_env.workspaces.copies import copy_from_main
-
-            copy_from_main(repo, self.copies)
-        return layers.located(repo, path)
-
-    def _env_file(self, path: str) -> dict[str, str]:
-        """Returns the aliases of its names."""
-        if self._located(path) != path:
-            relative = os.path.relpath(path, self.builder.repo.worktree)
-            remedy = f'Add copy = ["{relative}"] to .spwn/env.toml.'
-            raise _Missing(f"The env file {relative} is only in the main checkout.", remedy)
-        if not os.path.exists(path):
-            return {}  # Compose knows whether it is required
-        index = self.builder.add_env_file(path)
-        self.texts[path] = reading.read_text(Path(path))
-        found = env_files.read(path)
-        self.names.update(name for name, value in found.items() if value is None)
-        said = " ".join(filter(None, found.values()))
-        self.names.update(filter(None, re.findall(_REFERENCE, said)))
-        return {name: env_files.alias(index, name) for name in found}
-
-
-def _forget_old(cache: Path) -> None:
-    """There is an entry for each worktree, and worktrees come and go."""
-    for path in cache.iterdir():
-        with suppress(FileNotFoundError):
-            if path.stat().st_mtime < time.time() - 7 * 86400:
-                path.unlink()
-
-
-def _documents(path: str, text: str) -> list[yaml.Node]:
-    try:
-        return list(yaml.compose_all(text, yaml.BaseLoader))
-    except RecursionError:
-        raise reading.too_deep(path) from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else None
-        raise reading.malformed(path, line, f"{error.problem}.") from None
-    except yaml.YAMLError as error:
-        raise reading.malformed(path, None, str(error).splitlines()[0]) from None
-
-
-def _entries(path: str, documents: list[yaml.Node]) -> Iterator[tuple[object, yaml.Node]]:
-    """Every node, with the key that it is under. Anchors are read once, however often used."""
-    level, seen = [(None, node) for node in documents], set()
-    for _depth in range(reading.DEEPEST + 1):
-        below: list[Any] = []
-        for _, node in level:
-            if id(node) not in seen and isinstance(node, yaml.CollectionNode):
-                is_map = isinstance(node, yaml.MappingNode)
-                below += [(e[0].value, e[1]) if is_map else (None, e) for e in node.value]
-            seen.add(id(node))
-        if not below:
-            return
-        yield from (level := below)
-    raise reading.too_deep(path)
-
-
-def _members(node: yaml.Node) -> Iterator[tuple[object, yaml.Node]]:
-    """A mapping's keys and values, with those that `<<` merges into it."""
-    nodes = [node] if isinstance(node, yaml.MappingNode) else []
-    for each in nodes:  # which grows
-        for key, value in each.value:
-            if key.value != "<<":
-                yield key.value, value
-                continue
-            merged = value.value if isinstance(value, yaml.SequenceNode) else [value]
-            nodes += [e for e in merged if isinstance(e, yaml.MappingNode) and e not in nodes]
-
-
-def _texts(node: yaml.Node, key: str) -> Iterator[yaml.Node]:
-    """The strings in `node`, following only `key` in a mapping. An anchor may hold itself."""
-    left, seen = [node], set()
-    while left:
-        if id(each := left.pop()) in seen:
-            continue
-        seen.add(id(each))
-        if isinstance(each, yaml.SequenceNode):
-            left += reversed(each.value)
-        elif isinstance(each, yaml.MappingNode):
-            left += reversed([value for name, value in _members(each) if name == key])
-        elif each.value:
-            yield each
-
-
-def _bare_names(node: yaml.Node) -> Iterator[str]:
-    """Variables that are listed with no value, which Compose then takes from the host."""
-    if isinstance(node, yaml.MappingNode):
-        names = [
-            name
-            for name, value in _members(node)
-            if isinstance(value, yaml.ScalarNode)
-            and not value.style  # in quotes, it is text
-            and value.value.lower() in ("", "null", "~")
-        ]
-    else:
-        names = [e.value for e in (node.value if isinstance(node, yaml.SequenceNode) else [node])]
-    return (str(name) for name in names if str(name).isidentifier())
-
-
-def _withhold(value: Any, secrets: dict[str, str], keys: tuple[str, ...] = ()) -> Any:
+def _listed(value: Any) -> list[str]:
     if isinstance(value, dict):
-        return {key: _withhold(each, secrets, (*keys, key)) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_withhold(each, secrets, keys) for each in value]
-    if not isinstance(value, str):
-        return value
-    text = value.replace("$$", "$")
-    if variables.is_late(text):  # it would be filled in after it had been judged
-        raise UsageError(
-            f"{'.'.join(keys)} holds a devcontainer variable, which Compose files cannot use.",
-            "Write ${NAME} in its place.",
-        )
-    is_free = any(key in _FREE_TEXT for key in keys[2:4])
-    return _aliased(text, secrets, keys[-1]) if is_free else text
+        return [f"{key}={each}" if each else key for key, each in value.items()]
+    return list(map(str, value if isinstance(value, list) else [value]))
 
 
-def _aliased(text: str, secrets: dict[str, str], key: str = "") -> str:
-    """Of several variables with one value, the one named `key` is meant: the others may change."""
-    ranked = sorted(secrets, key=lambda name: env_files.unaliased(name) == key)
-    names = {secrets[name]: name for name in ranked}
-    any_secret = "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
-    return re.sub(any_secret, lambda match: f"${{localEnv:{names[match[0]]}}}", text)
+def _hosts(settings: dict[str, Any]) -> list[str]:
+    return [each.replace("=", ":", 1) for each in _listed(settings.get("extra_hosts", []))]

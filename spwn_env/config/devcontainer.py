@@ -1,6 +1,7 @@
 """devcontainer.json; see https://containers.dev/implementors/json_reference/."""
 
 import os
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ _WHY_IGNORED = {
     "shutdownAction": "an environment lasts until `down`",
     "waitFor": "`up` waits for every command but postAttachCommand",
     "userEnvProbe": "the login shell's environment is always used",
-    "updateRemoteUserUID": "the user always gets your uid",
+    "updateRemoteUserUID": "the user needs your uid to write to the worktree, and keeps its files",
     "hostRequirements": "the machine is not checked, and no GPU is asked for",
 }
 
@@ -44,7 +45,14 @@ def read_env_only(builder: SpecBuilder, path: str, provider: str) -> None:
             builder.ignore(key, why, warn=key not in _WHY_IGNORED)
 
 
-def read(builder: SpecBuilder, path: str, copies: tuple[str, ...]) -> None:
+def read(
+    builder: SpecBuilder,
+    path: str,
+    copies: tuple[str, ...],
+    only: Sequence[str] | None,
+    profiles: Sequence[str] | None,
+) -> None:
+    """`only` and `profiles` are env.toml's choice of services."""
     document, here = _open(builder, path), os.path.dirname(path)
     folder = document.take("workspaceFolder", partial(_folder_inside, builder))
     is_compose = bool(document.content.get("dockerComposeFile"))
@@ -53,7 +61,7 @@ def read(builder: SpecBuilder, path: str, copies: tuple[str, ...]) -> None:
 
     document.take("initializeCommand", partial(properties.initialize, builder))
     if is_compose:
-        _compose(builder, document, here, copies)
+        _compose(builder, document, here, copies, only, profiles)
     else:
         _image(builder, document, here)
         document.take(
@@ -69,7 +77,8 @@ def read(builder: SpecBuilder, path: str, copies: tuple[str, ...]) -> None:
     for key in document.content:
         if key not in document.used and key != "$schema":
             why = _WHY_IGNORED.get(key, "it has no meaning here")
-            builder.ignore(key, why, warn=key not in _WHY_IGNORED)
+            is_refused = key == "updateRemoteUserUID" and document.content[key] is False
+            builder.ignore(key, why, warn=is_refused or key not in _WHY_IGNORED)
 
 
 def _open(builder: SpecBuilder, path: str) -> Document:
@@ -137,16 +146,26 @@ def _text_table(value: object) -> dict[str, str]:
     return {key: values.text(each) for key, each in values.table(value).items() if each is not None}
 
 
-def _compose(builder: SpecBuilder, document: Document, here: str, copies: tuple[str, ...]) -> None:
+def _compose(
+    builder: SpecBuilder,
+    document: Document,
+    here: str,
+    copies: tuple[str, ...],
+    only: Sequence[str] | None,
+    profiles: Sequence[str] | None,
+) -> None:
     from spwn_env.config import compose
+    from spwn_env.config.compose_reader import Choice
 
     paths = document.take("dockerComposeFile", many(partial(_path, builder, here)))
-    only = document.take("runServices", many(values.name))
+    listed = document.take("runServices", many(values.name))
     builder.override_command = False
     with document.blaming("service"):
         if not (main := document.take("service", values.name)):
             raise Invalid("must name the Compose service that the session runs in")
-        compose.read(builder, paths, copies, main, only)
+        compose.read(
+            builder, paths, copies, Choice(main, listed if only is None else only, profiles)
+        )
 
 
 def _find_workspace(builder: SpecBuilder, folder: str | None, default: str) -> None:
@@ -163,9 +182,12 @@ def _find_workspace(builder: SpecBuilder, folder: str | None, default: str) -> N
         target = mount.target
         if mount.source in (repo.worktree, repo.main) and not builder.workspace_folder:
             builder.workspace_folder = target
+        elif mount.source in (repo.worktree, repo.main) and not mount.read_only:
+            builder.other_folders.append(target)
         elif mount.source in around and folder and permissions.within(folder, target):
             below = Path(folder).relative_to(target).parts
             link = os.path.join(target, below[0] if below else name)
+            builder.other_folders.append(link)
             builder.workspace_folder = builder.workspace_folder or link
             builder.ignore(f"the mount at {target}", "of that folder, only the worktree is shown")
         elif mount.source in around and target == "/workspaces":
@@ -183,6 +205,20 @@ def _find_workspace(builder: SpecBuilder, folder: str | None, default: str) -> N
     ):
         top = Path(*Path(folder).parts[:3])
         builder.workspace_folder = str(top) if top.parent == Path("/workspaces") else folder
+    shown = [*filter(None, [builder.workspace_folder]), *builder.other_folders]
+    shown += [twin for each in shown for twin in _twins(builder, each, folder)]
+    builder.other_folders = [each for each in dict.fromkeys(shown) if each != shown[0]]
+
+
+def _twins(builder: SpecBuilder, path: str, folder: str) -> Iterator[str]:
+    """`path` under the repo's name and the worktree's, which are one in a plain checkout."""
+    names = [os.path.basename(each) for each in (builder.repo.worktree, builder.repo.main)]
+    parent, name = os.path.split(path)
+    for twin in (os.path.join(parent, each) for each in names if name in names):
+        # Elsewhere a name such as `lib` could cover a folder of the system's.
+        is_named = any(permissions.within(each, twin) for each in (folder, *builder.mounts))
+        if twin not in builder.mounts and (parent == "/workspaces" or is_named):
+            yield twin
 
 
 def _features(builder: SpecBuilder, document: Document, here: str) -> None:

@@ -11,42 +11,53 @@ from spwn_env.config import reading
 _ALIAS = "SPWN_ENV_FILE"
 
 
-def alias(index: int, name: str) -> str:
+def alias(index: int, name: str, *, raw: bool = False) -> str:
     """The host variable that stands for `name` in the Spec's env file number `index`."""
-    return f"{_ALIAS}{index + 1}_{name}"
+    return f"{_ALIAS}{index + 1}{'RAW' * raw}_{name}"
 
 
 def is_alias(name: str) -> bool:
-    return bool(re.match(rf"{_ALIAS}\d+_", name))
+    return unaliased(name) != name
 
 
 def unaliased(name: str) -> str:
-    return re.sub(rf"^{_ALIAS}\d+_", "", name)
+    return re.sub(rf"^{_ALIAS}\d+(RAW)?_", "", name)
 
 
 def values(paths: Sequence[str]) -> dict[str, str]:
     """The values by alias. A file that has gone, or has become a link, gives none."""
     return {
-        alias(index, name): value
+        alias(index, name, raw=raw): value
         for index, path in enumerate(paths)
         if os.path.isfile(path) and os.path.realpath(path) == path
-        for name, value in read(path).items()
+        for raw, found in ((True, read_raw(path)), (False, read(path)))
+        for name, value in found.items()
         if value is not None
     }
 
 
-def read(path: str, *, strict: bool = False) -> dict[str, str | None]:
-    """A name with no value is one that the file wants from the host."""
+def read_raw(path: str, *, strict: bool = False) -> dict[str, str | None]:
+    """As `docker run --env-file` does: all that follows the `=` is the value, even quotes."""
+    found: dict[str, str | None] = {}
+    for number, line in enumerate(reading.read_text(Path(path)).split("\n"), 1):
+        name, equals, value = line.lstrip().partition("=")
+        if re.fullmatch(r"[\w.-]+" if equals else r"[A-Za-z_]\w*", name):
+            found[name] = value if equals else None
+        elif loose := _parse(line):  # Docker refuses `export`, and spaces around the `=`
+            found |= loose
+        elif strict and line.strip() and not name.startswith("#"):
+            raise reading.malformed(path, number, "this is not NAME=value.")
+    return found
+
+
+def read(path: str) -> dict[str, str | None]:
+    """As Compose does. A name with no value is one that the file wants from the host."""
+    # Compose also takes `NAME: value`.
+    return _parse(re.sub(r"(?m)^([ \t]*[A-Za-z_]\w*): ", r"\1=", reading.read_text(Path(path))))
+
+
+def _parse(text: str) -> dict[str, str | None]:
     from dotenv.parser import parse_stream
 
-    found = {}
-    for binding in parse_stream(StringIO(reading.read_text(Path(path)))):
-        # Docker takes a name such as log.level, which is then ignored with a warning.
-        pattern = r"[\w.-]+" if strict and binding.value is not None else r"[A-Za-z_][A-Za-z0-9_]*"
-        if binding.key and re.fullmatch(pattern, binding.key):
-            found[binding.key] = binding.value
-        elif strict and (binding.error or binding.key):
-            said = binding.original.string
-            line = binding.original.line + said.count("\n", 0, len(said) - len(said.lstrip()))
-            raise reading.malformed(path, line, "this is not NAME=value.")
-    return found
+    bindings = parse_stream(StringIO(text))
+    return {b.key: b.value for b in bindings if b.key and b.key.isidentifier() and b.key.isascii()}

@@ -16,6 +16,7 @@ _ORIGIN = "the image's devcontainer.metadata label"
 def merge(spec: Spec, repo: Repo, label: str) -> Spec:
     builder = SpecBuilder(repo)
     builder.text, builder.workspace_folder = label, spec.workspace_folder
+    builder.other_folders = list(spec.other_folders)
     inside = spec.workspace_folder or repo.worktree
     known = properties.local_variables(builder) | properties.folder_variables("container", inside)
     entries = jsonc.parse(label, _ORIGIN)
@@ -46,6 +47,7 @@ def merge(spec: Spec, repo: Repo, label: str) -> Spec:
     return replace(
         spec,
         user=spec.user or remote_user or builder.settings.get("user"),
+        container_user=spec.container_user or builder.container_user,
         env=env | spec.env,
         late_env=late_env | spec.late_env,
         mounts=mounts,

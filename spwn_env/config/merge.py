@@ -19,18 +19,20 @@ def read(
 ) -> SpecBuilder:
     builder = SpecBuilder(repo, preview=preview, uninitialized=uninitialized)
     provider, copies = settings.get("provider", Spec().provider), settings.get("copy", ())
+    only, profiles = settings.get("services.only"), settings.get("services.profiles")
     if path:
         from spwn_env.config import devcontainer
 
         if not support.TABLE[provider].has_container:
             devcontainer.read_env_only(builder, path, provider)
         else:
-            devcontainer.read(builder, path, copies)
+            devcontainer.read(builder, path, copies, only, profiles)
         if builder.build:
             builder.settings["dockerfile"] = builder.build.dockerfile
     layer = settings.layer_of("services.compose")
     if layer and (written := layer.settings["services.compose"]):
         from spwn_env.config import compose
+        from spwn_env.config.compose_reader import Choice
 
         if builder.services:
             raise UsageError(
@@ -39,9 +41,12 @@ def read(
             )
         paths = [layers.located(repo, layers.absolute(each, layer.base)) for each in written]
         before = len(builder.permissions)
-        compose.read(builder, paths, copies)
+        compose.read(builder, paths, copies, Choice(None, only, profiles))
         if not any(permissions.in_repo(repo, each) for each in paths) and layer.is_users:
             del builder.permissions[before:]
+    for key in filter(settings.from_repo, ("services.only", "services.profiles")):
+        if not builder.services:
+            builder.ignore(key, "there is no Compose file", warn=True)
     return builder
 
 
@@ -88,9 +93,12 @@ def merge(spec: Spec, builder: SpecBuilder, settings: Settings, layer: Layer) ->
         workspace_folder=None
         if builder.workspace_folder == builder.repo.worktree
         else builder.workspace_folder,
+        other_folders=tuple(builder.other_folders),
         override_command=builder.override_command,
         entrypoint=builder.entrypoint,
         command=builder.command,
+        container_user=builder.container_user,
+        working_dir=builder.working_dir,
         edition=1,
         asks=tuple(dict.fromkeys([*spec.asks, *builder.permissions, *of_build, *of_mounts])),
     )
@@ -122,10 +130,10 @@ def settle_mounts(
 
     One in the workspace moves to the worktree.
     """
-    alias, mounts = builder.workspace_folder, {}
+    aliases, mounts = sorted(filter(None, (builder.workspace_folder, *builder.other_folders))), {}
     for target, mount in builder.mounts.items():
-        if alias and target != alias and permissions.within(target, alias):
-            target = os.path.join(builder.repo.worktree, os.path.relpath(target, alias))
+        if around := [alias for alias in aliases if target.startswith(f"{alias}/")]:
+            target = os.path.join(builder.repo.worktree, os.path.relpath(target, around[-1]))
         mounts[target] = replace(mount, target=target)
     overriding = {mount.target: mount for mount in stronger}
     kept = (mount for target, mount in mounts.items() if target not in overriding)

@@ -72,6 +72,15 @@ def build(repo: Repo, asked: Build) -> Iterator[str]:
         yield f"build with the files of {shown(repo, asked.context)}"
     if asked.options:
         yield f"build with the options {shlex.join(asked.options)}"
+    for path in asked.secrets.values():
+        yield from read(repo, path)
+    for source in asked.contexts.values():
+        if isinstance(source, Build):
+            yield from build(repo, source)
+        elif not os.path.isabs(source):
+            yield from () if source.startswith("docker-image://") else [f"build with {source}"]
+        elif not in_repo(repo, source):
+            yield f"build with the files of {shown(repo, source)}"
 
 
 def read(repo: Repo, path: str) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """The properties that a devcontainer.json shares with an image's `devcontainer.metadata` label."""
 
 import os
-import shlex
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -64,10 +63,10 @@ def folder_variables(side: str, folder: str) -> dict[str, str]:
 
 def read(builder: SpecBuilder, document: Document, cwd: str | None, by: str = "") -> None:
     """`by` names the image or the feature that the document is from."""
-    for key in ("containerUser", "remoteUser"):
-        document.take(
-            key, lambda value: run_args.set_user(builder, builder.now(values.word(value)))
-        )
+    if user := document.take("containerUser", values.word):
+        with document.blaming("containerUser"):
+            run_args.set_container_user(builder, builder.now(user))
+    document.take("remoteUser", lambda v: run_args.set_user(builder, builder.now(values.word(v))))
     read_env(builder, document)
     document.take("mounts", many(lambda m: run_args.add_mount(builder, run_args.mount_fields(m))))
     document.take("forwardPorts", many(partial(_forward, builder)))
@@ -81,7 +80,7 @@ def read(builder: SpecBuilder, document: Document, cwd: str | None, by: str = ""
     document.take("init")  # there always is one
     for key, phase in _LIFECYCLE.items():
         if commands := document.take(key, commands_of):
-            deferred = tuple(_with_late_values(builder, command) for command in commands)
+            deferred = tuple(pass_late_values(builder, command) for command in commands)
             builder.steps.append(Step(phase, f"{key} of {by}" if by else key, deferred, cwd))
 
 
@@ -129,17 +128,11 @@ def initialize(builder: SpecBuilder, value: object) -> None:
         builder.first_asks = tuple(builder.permissions)
 
 
-def _with_late_values(builder: SpecBuilder, command: Command) -> Command:
+def pass_late_values(builder: SpecBuilder, command: Command) -> Command:
     """An argument that reads a host variable travels as a variable, and so in no record."""
-    if not any(map(variables.host_names, command)):
-        return command
-    words = []
-    for argument in command:
-        name = f"SPWN_ENV_ARGUMENT_{files.digest(argument)[:8]}"
-        if variables.host_names(argument):
-            builder.set_env(name, argument)
-        words.append(f'"${name}"' if variables.host_names(argument) else shlex.quote(argument))
-    return ("/bin/sh", "-c", f"exec {' '.join(words)}")
+    for argument in filter(variables.host_names, command):
+        builder.set_env(variables.carrier(argument), argument)
+    return variables.with_carriers(command)
 
 
 def _forward(builder: SpecBuilder, value: object) -> None:

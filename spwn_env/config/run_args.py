@@ -5,6 +5,8 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from spwn_env.config import env_files, layers, permissions, values
 from spwn_env.config.approval import mount_source
 from spwn_env.config.spec_builder import SpecBuilder
@@ -24,7 +26,7 @@ _LIMITS = {
 }
 # spwn-env names, labels, starts and removes the container itself.
 _OURS = (
-    *("name", "rm", "init", "interactive", "tty", "detach", "attach", "restart", "workdir", "pull"),
+    *("name", "rm", "init", "interactive", "tty", "detach", "attach", "restart", "pull"),
     *("label", "label-file", "cidfile", "entrypoint", "publish-all", "sig-proxy", "detach-keys"),
 )
 _SWITCHES = ("rm", "init", "interactive", "tty", "detach", "privileged", "read-only")
@@ -32,7 +34,11 @@ _SWITCHES = ("rm", "init", "interactive", "tty", "detach", "privileged", "read-o
 _HARMLESS = (
     *("cap-drop", "shm-size", "ulimit", "hostname", "domainname", "platform", "add-host", "expose"),
     *("dns", "dns-search", "dns-option", "stop-signal", "stop-timeout", "cpuset-cpus"),
-    *("cpu-shares", "memory-reservation", "no-healthcheck"),
+    *("cpu-shares", "memory-reservation", "no-healthcheck", "cpu-quota", "cpu-period"),
+)
+_MOUNT_OPTIONS = (
+    *("consistency", "bind-create-src", "tmpfs-size", "tmpfs-mode"),
+    *("volume-nocopy", "volume-subpath"),
 )
 _OWN_NETWORKS = ("--network=none", "--network=bridge", "--network=default")
 MOST_PORTS = 32
@@ -50,14 +56,18 @@ def read(builder: SpecBuilder, words: Sequence[str]) -> None:
             builder.set_env(name.strip(), text if equals else f"${{localEnv:{name}}}")
         elif flag == "env-file":
             _env_file(builder, layers.absolute(builder.now(value), builder.repo.worktree))
-        elif flag in ("mount", "volume", "tmpfs"):
-            add_mount(
-                builder, {"mount": mount_fields, "volume": _volume, "tmpfs": _tmpfs}[flag](value)
-            )
+        elif flag == "mount":
+            add_mount(builder, mount_fields(value))
+        elif flag == "volume":
+            add_mount(builder, _volume(value))
+        elif flag == "tmpfs":
+            add_tmpfs(builder, builder.now(value))
+        elif flag == "workdir":
+            builder.working_dir = builder.now(value)
         elif flag == "publish":
             publish(builder, builder.now(value))
         elif flag == "user":
-            set_user(builder, builder.now(value))
+            set_container_user(builder, builder.now(value))
         elif flag in _LIMITS:
             limit(builder, flag, builder.now(value))
         else:
@@ -82,6 +92,12 @@ def limit(builder: SpecBuilder, flag: str, value: object) -> None:
 def set_user(builder: SpecBuilder, written: str) -> None:
     if user := written.partition(":")[0].strip():
         builder.settings["user"] = values.name(user)
+
+
+def set_container_user(builder: SpecBuilder, written: str) -> None:
+    """The main command's user, who is everyone's unless `remoteUser` follows."""
+    set_user(builder, written)
+    builder.container_user = written.strip() or builder.container_user
 
 
 def publish(builder: SpecBuilder, written: str) -> None:
@@ -119,8 +135,11 @@ def to_mount(builder: SpecBuilder, fields: dict[str, str]) -> Mount | None:
     def take(*names: str) -> str:
         return builder.now(next((fields[name] for name in names if name in fields), ""))
 
+    def is_set(*names: str) -> bool:
+        return take(*names).lower() not in ("", "false", "0")
+
     source, target = take("source", "src"), take("target", "destination", "dst")
-    read_only = take("readonly", "ro").lower() not in ("", "false", "0")
+    read_only = is_set("readonly", "ro")
     kind = take("type").lower() or "volume"
     if target.startswith(("${", "~")):
         builder.ignore(f"the mount at {target}", "its target must be written out", warn=True)
@@ -129,22 +148,40 @@ def to_mount(builder: SpecBuilder, fields: dict[str, str]) -> Mount | None:
         raise values.expected("a mount with an absolute target", target)
     target = "/" + os.path.normpath(target).lstrip("/")
     known = ("source", "src", "target", "destination", "dst", "readonly", "ro", "type")
-    for option in sorted(fields.keys() - {*known, "consistency"}):
-        builder.ignore(f"{option} of the mount at {target}", "mount options are not passed on")
+    for option in sorted(fields.keys() - {*known, *_MOUNT_OPTIONS}):
+        builder.ignore(f"{option} of the mount at {target}", "it is not passed on", warn=True)
     if kind == "tmpfs":
-        return Mount("", target, read_only, "tmpfs")
+        options = tmpfs_options(take("tmpfs-size"), take("tmpfs-mode"))
+        return Mount("", target, read_only, "tmpfs", options=options)
     if kind == "volume":
         if "/" in source:
             raise values.expected("a volume's name (a folder needs type=bind)", source)
         # A name made from a variable, such as ${devcontainerId}, is meant for one workspace.
         is_shared = bool(source) and source in builder.text
-        return Mount(source, target, read_only, "volume", private=not is_shared)
+        options = volume_options(is_set("volume-nocopy"), take("volume-subpath"))
+        return Mount(source, target, read_only, "volume", not is_shared, options)
     if kind != "bind":
         raise values.expected("a mount of type bind, volume or tmpfs", kind)
     if not source:
         builder.ignore(f"the mount at {target}", "its source is empty", warn=True)
         return None
-    return Mount(mount_source(layers.absolute(source, builder.repo.worktree)), target, read_only)
+    source = mount_source(layers.absolute(source, builder.repo.worktree))
+    return Mount(source, target, read_only, create=is_set("bind-create-src"))
+
+
+def add_tmpfs(builder: SpecBuilder, written: str) -> None:
+    target, _, options = written.partition(":")
+    if mount := to_mount(builder, {"type": "tmpfs", "target": target}):
+        builder.add_mount(replace(mount, options=tuple(filter(None, options.split(",")))))
+
+
+def tmpfs_options(size: object, mode: object) -> tuple[str, ...]:
+    return tuple(f"{key}={value}" for key, value in (("size", size), ("mode", mode)) if value)
+
+
+def volume_options(nocopy: object, subpath: object) -> tuple[str, ...]:
+    given = {"volume-nocopy": nocopy and "true", "volume-subpath": subpath}
+    return tuple(f"{key}={value}" for key, value in given.items() if value)
 
 
 def _volume(written: str) -> dict[str, str]:
@@ -152,13 +189,18 @@ def _volume(written: str) -> dict[str, str]:
     if len(parts) == 1:
         return {"target": written}
     is_path = re.match(r"[/.~]|\$\{(localEnv|env):", parts[0])
-    read_only = "ro" in "".join(parts[2:]).split(",")
-    kind = "bind" if is_path else "volume"
-    return {"type": kind, "source": parts[0], "target": parts[1], "readonly": str(read_only)}
-
-
-def _tmpfs(written: str) -> dict[str, str]:
-    return {"type": "tmpfs", "target": written.partition(":")[0]}
+    modes = {*"".join(parts[2:]).split(",")} - {
+        "",
+        "rw",
+        "z",
+        "Z",
+        "cached",
+        "delegated",
+        "consistent",
+    }
+    fields = {"volume-nocopy" if mode == "nocopy" else mode: "true" for mode in modes}
+    fields |= {"type": "bind", "bind-create-src": "true"} if is_path else {}
+    return {**fields, "source": parts[0], "target": parts[1]}
 
 
 def _env_file(builder: SpecBuilder, path: str) -> None:
@@ -167,8 +209,8 @@ def _env_file(builder: SpecBuilder, path: str) -> None:
         builder.cannot_read(UsageError(f"The env file {path} is missing.", "Create it."))
         return
     index = builder.add_env_file(path)
-    for name, value in env_files.read(path, strict=True).items():
-        source = name if value is None else env_files.alias(index, name)
+    for name, value in env_files.read_raw(path, strict=True).items():
+        source = name if value is None else env_files.alias(index, name, raw=True)
         builder.set_env(name, f"${{localEnv:{source}}}")
 
 

@@ -1,6 +1,7 @@
 """What a devcontainer.json, a Compose file or an image's label adds up to, while it is read."""
 
 import os
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -77,8 +78,8 @@ class SpecBuilder:
         return variables.expand_host(text, os.environ)
 
     def set_env(self, name: str, text: str) -> None:
-        if not (name.isidentifier() and name.isascii()):
-            self.ignore(f"the variable {name}", "a shell cannot hold this name", warn=True)
+        if not re.fullmatch(r"\w[\w.-]*", name):
+            self.ignore(f"the variable {name}", "this is no variable's name", warn=True)
             return
         earlier = {k[4:]: value for k, value in self.settings.items() if k.startswith("env.")}
         text = variables.expand_known(text, earlier)

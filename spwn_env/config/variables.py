@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from shlex import quote
 
+from spwn_env.util import files
+
 _VARIABLE = r"\$\{(\w+)(?::([^:}]*)(?::([^}]*))?)?\}"
 _HOST = ("localEnv", "env")
 
@@ -61,6 +63,18 @@ def as_shell_word(text: str) -> str:
             word += f'{quote(text[done : match.start()])}"${{{match[2]}-{default}}}"'
             done = match.end()
     return word + quote(text[done:])
+
+
+def carrier(argument: str) -> str:
+    """The variable that takes inside an argument which reads the host's."""
+    return f"SPWN_ENV_ARGUMENT_{files.digest(argument)[:8]}"
+
+
+def with_carriers(command: tuple[str, ...]) -> tuple[str, ...]:
+    if not any(map(host_names, command)):
+        return command
+    words = (f'"${carrier(each)}"' if host_names(each) else quote(each) for each in command)
+    return ("/bin/sh", "-c", f"exec {' '.join(words)}")
 
 
 def _each(text: str, lookup: Callable[[re.Match[str]], str | None]) -> str:

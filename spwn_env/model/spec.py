@@ -49,7 +49,13 @@ class Build(Frozen, frozen=True):
     options: tuple[str, ...] = ()
     cache_from: tuple[str, ...] = ()
     contexts: "dict[str, str | Build]" = {}  # further ones by name: a folder, a URL or a build
+    secrets: dict[str, str] = {}  # by id, a file that `RUN --mount=type=secret` may read
     inline: str | None = None  # the Dockerfile's text, if it has no file
+
+    def with_contexts(self) -> "list[Build]":
+        """This build, and those that it needs first."""
+        needed = (each for each in self.contexts.values() if isinstance(each, Build))
+        return [self, *(build for each in needed for build in each.with_contexts())]
 
 
 class Step(Frozen, frozen=True):

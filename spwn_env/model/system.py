@@ -46,6 +46,7 @@ class System(Struct):
     rootless: bool = False  # of the engine: the container's root is then the host's user
     selinux: bool = False
     for_root: bool = False  # `user` stands in for root, who is the devcontainer's user
+    former_uid: str | None = None  # the one that `user` had in the image
 
 
 def parse_probe(printed: bytes) -> tuple[System, dict[str, str]]:

@@ -88,6 +88,9 @@ class Provider(ABC):
     def create(self, plan: Plan) -> None:  # noqa: B027
         """Make and start the environment."""
 
+    def created(self, plan: Plan) -> None:  # noqa: B027
+        """The features have filled the new environment."""
+
     @abstractmethod
     def inspect(self) -> Observation:
         """Anything that `start` would repair, a lost service too, counts as `stopped`."""

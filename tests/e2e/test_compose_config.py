@@ -128,7 +128,8 @@ def test_the_main_service_becomes_the_sessions_container(checkout):
         Mount("deps", f"{checkout.worktree}/node_modules", False, "volume", True),
     )
     assert spec.asks == ("start the container with --cap-add=SYS_PTRACE",)
-    assert [line.split(":")[0] for line in loaded.ignored] == ["working_dir of app"]
+    assert (spec.container_user, spec.working_dir, loaded.ignored) == ("dev:dev", "/code", ())
+    assert spec.services.published == {"app": {80: 3000}}
 
 
 def test_a_bad_or_missing_file_is_named(checkout):
@@ -180,9 +181,9 @@ services: {a: {image: i, env_file: .env, environment: {<<: *env, EMPTY: ""}}}
 def test_an_override_that_mounts_the_parent_shows_no_other_worktree(checkout):
     app = "{image: i, volumes: ['.:/app', '..:/workspaces'], ulimits: {core: 0}}"
     checkout.env_toml("").write({"compose.yaml": f"services: {{app: {app}}}"})
-    for folder, mounts in (("/app", []), ("/workspaces/one", ["/app"])):
+    for folder, others in (("/app", ()), ("/workspaces/one", ("/app", "/workspaces/app"))):
         spec = checkout.devcontainer(
             dockerComposeFile="../compose.yaml", service="app", workspaceFolder=folder
         ).spec
-        assert (spec.workspace_folder, [each.target for each in spec.mounts]) == (folder, mounts)
+        assert (spec.workspace_folder, spec.other_folders, spec.mounts) == (folder, others, ())
     assert spec.run_args == ("--ulimit=core=0:0",)

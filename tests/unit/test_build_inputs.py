@@ -44,7 +44,25 @@ def test_only_a_file_that_the_build_reads_changes_its_name(tmp_path, instruction
 
 
 def test_the_bases_have_their_arguments_filled_in(tmp_path):
-    text = 'ARG V="1"\nARG B\nFROM --platform=x a:${V} AS one\nFROM $B\nFROM $UNKNOWN\n'
+    text = 'ARG V="1" W=c:$V\nARG B\nFROM --platform=x a:${V} AS one\nARG V=2\nFROM $B\n'
+    text += "FROM $UNKNOWN\nFROM $W\nFROM ${UNKNOWN:-d:${V}}\nCOPY --from=one /a /\n"
+    text += "COPY --link --from=tool /a /\nRUN --mount=from=lib,target=/l make\n"
     write(tmp_path, {"Dockerfile": text})
     dockerfile = build_inputs.Dockerfile(Build(str(tmp_path / "Dockerfile"), str(tmp_path)))
-    assert dockerfile.bases({"B": "b"}) == ["a:1", "b"]
+    assert dockerfile.bases({"B": "b"}) == ["a:1", "b", "c:1", "d:1"]
+    assert dockerfile.copied_from() == ["tool", "lib"]
+
+
+@pytest.mark.parametrize("way", ["contexts", "options"])
+def test_what_it_reads_of_a_further_context_changes_its_name(tmp_path, way):
+    write(tmp_path, {"main/Dockerfile": "FROM base\nCOPY --from=lib used /\n", "lib/used": ""})
+    ways = {
+        "contexts": {"lib": f"{tmp_path}/lib"},
+        "options": ("--build-context", f"lib={tmp_path}/lib"),
+    }
+    build = Build(f"{tmp_path}/main/Dockerfile", f"{tmp_path}/main", **{way: ways[way]})
+    names = []
+    for edit in ({}, {"lib/unused": "new"}, {"lib/used": "new"}):
+        write(tmp_path, edit)
+        names.append(build_inputs.Dockerfile(build).content([], tmp_path / "memo"))
+    assert names[0] == names[1] != names[2]

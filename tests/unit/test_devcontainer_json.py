@@ -175,7 +175,7 @@ def test_the_spec_holds_no_value_of_the_host_or_of_an_env_file(checkout, monkeyp
 )
 def test_an_env_file_means_the_same_however_it_was_saved(tmp_path, saved):
     (tmp_path / "env").write_bytes(saved.encode())
-    assert env_files.read(tmp_path / "env", strict=True) == {"A": "é 1", "B": "2"}
+    assert env_files.read(tmp_path / "env") == {"A": "é 1", "B": "2"}
 
 
 def test_a_bad_env_file_gets_its_line_and_not_its_content(checkout):
@@ -267,7 +267,7 @@ def test_loose_forms_from_real_files_are_read(checkout):
     loaded = checkout.devcontainer(
         features=[],
         forwardPorts=["80:8080", "localhost:81", "90-91"],
-        runArgs=["--init", "${localEnv:UNSET:--shm-size=1g}", "${localEnv:UNSET}", "-e", "a.b=1"],
+        runArgs=["--init", "${localEnv:UNSET:--shm-size=1g}", "${localEnv:UNSET}", "-e", "a b=1"],
         mounts=["source=/a,target=${containerEnv:HOME}/a,type=bind"],
     ).load()
     spec = loaded.spec
@@ -275,8 +275,9 @@ def test_loose_forms_from_real_files_are_read(checkout):
     assert (spec.env, spec.mounts, len(loaded.warnings)) == ({}, (), 2)
 
 
-def test_a_dotted_name_in_an_env_file_is_only_warned_of(checkout):
-    checkout.write({".env": "log.level=debug\nA=1\n"})
-    loaded = checkout.devcontainer(runArgs=["--env-file=.env"]).load()
-    assert list(loaded.spec.late_env) == ["A"]
-    assert "log.level" in loaded.warnings[0]
+def test_an_env_file_of_run_args_is_read_as_docker_does(checkout):
+    checkout.write({".env": 'log.level=debug\nA=red #5\n  B="x y"\n# C=1\nexport D = "d"\n'})
+    spec = checkout.devcontainer(runArgs=["--env-file=.env"]).spec
+    host = env_files.values(spec.env_files)
+    inside = {name: variables.expand(text, host, {}) for name, text in spec.late_env.items()}
+    assert inside == {"log.level": "debug", "A": "red #5", "B": '"x y"', "D": "d"}

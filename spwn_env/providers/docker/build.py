@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from spwn_env.config import variables
 from spwn_env.errors import SpwnEnvError
@@ -30,6 +31,8 @@ _STEERING = (
     r"|(CLOUDSDK|GCONV|OPENSSL|PASSWORD_STORE|PYENV|ASDF|MISE)_\w*|(PYTHON|PERL|RUBY)\w*|GNUPGHOME"
     r"|NODE_(OPTIONS|PATH)|\w*JAVA_(HOME|\w*OPTIONS)|AWS_\w*_FILE)"
 )
+# The engine's own. Another, such as a `docker-container` one, neither sees nor leaves local images.
+_OWN_BUILDER = {"BUILDX_BUILDER": "default"}
 _WITH_FEATURES = "the image with the devcontainer's features"
 
 
@@ -77,15 +80,29 @@ def built(engine: Engine, session: Session, spec: Spec, build: Build, what: str)
     copies_more = any(base and base["Config"].get("OnBuild") for base in bases)
     sources = build_inputs.EVERYTHING if copies_more else dockerfile.sources()
     memo = session.folder / f"inputs-{files.digest(what)[:8]}.json"
-    content = build_inputs.digest(build.context, sources, dockerfile.ignore, memo)
-    content = files.digest(dockerfile.text, content)
+    content = dockerfile.content(sources, memo)
     _hold_to_record(session, spec, what, content)
     given = (args, build.target, build.options, [base and base["Id"] for base in bases])
     options = _platform_flag(platform.of_build(spec, build))
-    key = files.digest(content, repr(given), *options)
+    contexts = {
+        name: f"docker-image://{built(engine, session, spec, each, f'{name} for {what}')}"
+        if isinstance(each, Build)
+        else each
+        for name, each in build.contexts.items()
+    }
+    others = [each for each in contexts.values() if not os.path.isabs(each)]
+    named = [*dockerfile.copied_from(), *(each.removeprefix("docker-image://") for each in others)]
+    local = filter(None, (_if_local(engine, name) for name in named))
+    key = files.digest(content, repr(given), *options, *others, *(each["Id"] for each in local))
+    options += [f"--build-context={name}={source}" for name, source in contexts.items()]
+    options += [f"--secret=id={name},src={path}" for name, path in build.secrets.items()]
 
     def make(tag: str) -> None:
-        _run(engine, session, build, args, tag, "build", what, options)
+        written = build
+        if build.inline is not None:
+            written = replace(build, dockerfile=str(memo.with_suffix(".Dockerfile")))
+            files.write_atomically(Path(written.dockerfile), build.inline)
+        _run(engine, session, written, args, tag, "build", what, options)
 
     return _once(engine, session, "build", key, make)
 
@@ -183,6 +200,7 @@ def _run(
         "DOCKER_BUILDKIT": "1" if has_buildkit(engine) else "0",
         "BUILDKIT_PROGRESS": "plain",
         "BUILDX_NO_DEFAULT_ATTESTATIONS": "1",
+        **_OWN_BUILDER,
     }
     words = ["build", f"--tag={tag}", f"--file={build.dockerfile}", *_labels(session, kind, what)]
     for name, value in args.items():
@@ -276,7 +294,7 @@ def _run_devcontainer_cli(
     if not has_buildkit(engine):
         argv.append("--buildkit=never")
         own["DOCKER_BUILDKIT"] = "0"
-    env = engine.environment({**host, **own, "BUILDKIT_PROGRESS": "plain"})
+    env = engine.environment({**host, **own, **_OWN_BUILDER, "BUILDKIT_PROGRESS": "plain"})
     with progress.of_build(_WITH_FEATURES) as on_line:
         outcome = process.stream(
             argv, session.log, on_line=on_line, on_silence=engine.ping, env=env, cwd=workspace

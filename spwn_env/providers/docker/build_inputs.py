@@ -18,15 +18,17 @@ from spwn_env.model.spec import Build
 from spwn_env.util import files
 
 EVERYTHING = (".",)
+_IMAGE = r"\w[\w./:@-]*"
 
 
 class Dockerfile:
     def __init__(self, build: Build) -> None:
         self.build = build
-        if not os.path.isfile(build.dockerfile) or not os.path.isdir(build.context):
-            missing = build.context if os.path.isfile(build.dockerfile) else build.dockerfile
+        has_text = build.inline is not None or os.path.isfile(build.dockerfile)
+        if not has_text or not os.path.isdir(build.context):
+            missing = build.context if has_text else build.dockerfile
             raise UsageError(f"The build needs {missing}.", "Add it, or correct its path.")
-        self.text = _text(build.dockerfile)
+        self.text = _text(build.dockerfile) if build.inline is None else build.inline
         joined = re.sub(r"\\[ \t]*\n", "", re.sub(r"(?m)^[ \t]*(#.*)?\n", "", self.text))
         self.instructions = [
             (verb.upper(), rest) for verb, rest in re.findall(r"(?m)^[ \t]*(\w+)[ \t]+(.*)", joined)
@@ -37,26 +39,58 @@ class Dockerfile:
 
     def bases(self, args: Mapping[str, str]) -> list[str]:
         """The images that its stages start from."""
-        defaults = (rest.partition("=") for verb, rest in self.instructions if verb == "ARG")
-        known = {name: value.strip("\"' ") for name, equals, value in defaults if equals} | {**args}
-        lines = (rest.split() for verb, rest in self.instructions if verb == "FROM")
-        names = (next((word for word in words if word[:2] != "--"), "") for words in lines)
-        filled = (re.sub(r"\$\{?(\w+)\}?", lambda m: known.get(m[1], "?"), name) for name in names)
-        return [name for name in filled if re.fullmatch(r"\w[\w./:@-]*", name)]
+        known = dict(args)
+        names: list[str] = []
+        for verb, rest in self.instructions:
+            if verb == "ARG" and not names:  # a later one is its stage's own
+                for name, equals, default in (word.partition("=") for word in _words(rest)):
+                    if equals:
+                        known.setdefault(name, _filled(default, known))
+            elif verb == "FROM":
+                name = next((word for word in _words(rest) if word[:2] != "--"), "")
+                names.append(_filled(name, known))
+        return [name for name in names if re.fullmatch(_IMAGE, name)]
 
-    def sources(self) -> Iterable[str]:
-        """The paths and globs of the context that it uses. When in doubt, all of it."""
+    def copied_from(self) -> list[str]:
+        """The names in `--from`, less those of its stages."""
+        stages = {
+            rest.split()[-1].lower()
+            for verb, rest in self.instructions
+            if verb == "FROM" and rest.strip()
+        }
+        found = (name for _, rest in self.instructions for name in _from(rest))
+        return [name for name in found if name.lower() not in stages and not name.isdecimal()]
+
+    def sources(self, context: str | None = None) -> Iterable[str]:
+        """The paths and globs that it uses, of its own context or of a further one. When in doubt,
+        all of it."""
         if re.match(r"(?i)(#.*\n)*#\s*escape\s*=", self.text):
             return EVERYTHING
         found: list[str] = []
+        wanted = [context] if context else []
         for verb, rest in self.instructions:
             if verb == "RUN":
                 for mount in re.findall(r"--mount[= ](\S+)", rest):
-                    if not re.search(r"type=(cache|tmpfs|secret|ssh)|from=", mount):
+                    is_bind = not re.search(r"type=(cache|tmpfs|secret|ssh)", mount)
+                    if is_bind and _from(f"--mount={mount}") == wanted:
                         found += re.findall(r"(?:source|src)=([^,]+)", mount) or EVERYTHING
-            elif verb in ("COPY", "ADD") and not re.match(r"(--\S+\s+)*--from=", rest):
+            elif verb in ("COPY", "ADD") and _from(rest) == wanted:
                 found += _arguments(re.sub(r"^(--\S+\s+)*", "", rest))[:-1] or EVERYTHING
+            elif verb == "FROM" and context and (context in rest.split() or "$" in rest):
+                return EVERYTHING
         return EVERYTHING if any(re.search(r"[$\\^]", each) for each in found) else found
+
+    def content(self, sources: Iterable[str], memo: Path) -> str:
+        """A name for its text, and for what it reads of its contexts that are folders."""
+        parts = [self.text, digest(self.build.context, sources, self.ignore, memo)]
+        given = re.findall(r"--build-context[=\0]([^=]+)=([^\0]+)", "\0".join(self.build.options))
+        for index, (name, folder) in enumerate([*given, *self.build.contexts.items()]):
+            if isinstance(folder, str) and os.path.isdir(folder):
+                rules = os.path.join(folder, ".dockerignore")
+                ignore = _text(rules) if os.path.isfile(rules) else ""
+                own = memo.with_stem(f"{memo.stem}-{index}")
+                parts.append(digest(folder, self.sources(name), ignore, own))
+        return files.digest(*parts)
 
 
 def digest(folder: str, sources: Iterable[str], ignore: str, memo: Path) -> str:
@@ -94,6 +128,30 @@ def _content(path: str, mode: int) -> str:
         return "other"
     with open(path, "rb") as file:
         return f"{mode & 0o100}:{file_digest(file, 'sha256').hexdigest()}"
+
+
+def _words(text: str) -> list[str]:
+    with suppress(ValueError):
+        return shlex.split(text)
+    return text.split()
+
+
+def _from(text: str) -> list[str]:
+    flags = re.match(r"(--\S+\s*)*", text)
+    return re.findall(r"""[-=,]from=["']?([^\s,"']+)""", flags[0] if flags else "")
+
+
+def _filled(text: str, known: Mapping[str, str]) -> str:
+    def fill(match: re.Match[str]) -> str:
+        value = known.get(match[1] or match[2])
+        is_set = bool(value) if match[3] else value is not None
+        if match[4] == "+":
+            return match[5] if is_set else ""
+        return match[5] if match[4] and not is_set else value or ""
+
+    for _ in range(4):  # defaults nest
+        text = re.sub(r"\$(\w+)|\$\{(\w+)(?:(:?)([-+])([^${}]*))?\}", fill, text[:1000])
+    return text
 
 
 class _Ignored:

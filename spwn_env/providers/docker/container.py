@@ -14,7 +14,6 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Mount
@@ -28,6 +27,7 @@ RECORD_LABEL = "spwn-env.record"
 CACHE_LABEL = "spwn-env.cache"
 WORKSPACE_LABEL = "spwn-env.workspace"  # on a volume that may hold unsynced work
 RELAY = "spwn-env-relay"  # in the command line of each process of the ports' relay
+ENDED = "spwn-env: the command exited with"
 _SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 # It outlives a `pkill sleep`.
 _IDLE = "while :; do sleep 86400; done"
@@ -38,7 +38,7 @@ class ContainerSpec(msgspec.Struct):
     env: dict[str, str] = {}  # no secret: these are in an argv
     mounts: list[Mount] = []
     args: list[str] = []  # of `docker run`
-    entrypoints: list[str] = []  # shell lines, run in the background at each start, as root
+    entrypoints: list[str] = []  # shell lines, run in the background at each start
     command: list[str] = []  # run after them; the container outlives it
     secret_env: dict[str, str] = {}  # passed by name
     record: str = ""  # for RECORD_LABEL
@@ -53,12 +53,13 @@ class ContainerSpec(msgspec.Struct):
             self._run(engine, session, name)
 
     def _run(self, engine: Engine, session: Session, name: str) -> None:
-        args = [*self.args, "--user=0"] if self.entrypoints else self.args
+        args = self.args
         if session.record.spec and (wanted := platform.of_session(session.spec)):
             args = [*args, f"--platform={wanted}"]
         script = _IDLE
         if self.entrypoints or self.command:
-            lines = ['(eval "${SPWN_ENV_VALUES-}"', *self.entrypoints, '"$@") &', _IDLE]
+            run = f'"$@" || echo "{ENDED} $?" >&2' if self.command else ":"
+            lines = ['(eval "${SPWN_ENV_VALUES-}"', *self.entrypoints, f"{run}) &", _IDLE]
             script = "\n".join(lines)
         command = ["-c", script, "sh", *self.command]
 
@@ -104,18 +105,6 @@ class Container:
         # The image's PATH may start with folders that the session can write to.
         command = ("/bin/sh", "-c", f"PATH={_SYSTEM_PATH}\n{script}", "sh", *args)
         return self.engine.run("exec", "-i", f"--user={user}", self.name, *command, input=input)
-
-    def link(self, path: str, worktree: str, user: str) -> None:
-        """Make `path` lead to the worktree. A link, unlike a second mount, shares its guards."""
-        script = scripts.source("inside/second-path.sh")
-        repo, paths = self.session.repo, [path.rstrip("/")]
-        if paths[0] == f"/workspaces/{os.path.basename(repo.worktree)}":
-            paths.append(f"/workspaces/{os.path.basename(repo.main)}")  # as scripts spell it out
-        for each in dict.fromkeys(paths):
-            try:
-                self.sh("0", script, worktree, each)
-            except EngineError:  # Docker 20.10's root cannot write in the user's folders
-                self.sh(user, script, worktree, each)
 
 
 def observe(engine: Engine, found: Any) -> Observation:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, cached_property
-from pathlib import Path
 from shlex import join
 from typing import TYPE_CHECKING, Any
 
@@ -105,8 +104,13 @@ class DockerProvider(BindProvider, SyncProvider):
 
         can_overlay = self.machine.same_kernel and not plan.system.rootless
         if not (can_overlay and self._cache.run_on_overlays(targets, run)):
-            has_program = bool(self.spec.entrypoints) or not self.spec.override_command
-            self._cache.run_on_copies(targets, run, fill_first=has_program)
+            self._cache.run_on_copies(targets, run, fill_first=self._has_program)
+
+    def created(self, plan: Plan) -> None:
+        if self._has_program:
+            from spwn_env.providers.docker import main_command
+
+            main_command.release(self._container, plan)
 
     def inspect(self) -> Observation:
         try:
@@ -158,6 +162,7 @@ class DockerProvider(BindProvider, SyncProvider):
             shared.refresh(paths or vm.with_our_files(self.session.state.sources))
 
     def after_steps(self) -> None:
+        privileges.hand_back(self._container, self.system())
         self._take_from_root()
         if sidecars := self._sidecars():
             sidecars.after_steps()
@@ -206,7 +211,11 @@ class DockerProvider(BindProvider, SyncProvider):
         return [each["Name"] for each in found if each["Name"].startswith(f"{name}_")]
 
     def logs(self) -> str:
-        return sidecars.logs() if (sidecars := self._sidecars()) else ""
+        from spwn_env.providers.docker import main_command
+
+        said = self._has_program and main_command.printed(self._container, 40)
+        own = f"--- the container's own command\n{said}\n" if said else ""
+        return own + (sidecars.logs() if (sidecars := self._sidecars()) else "")
 
     def usage(self) -> Usage | None:
         from spwn_env.providers.docker import usage
@@ -245,8 +254,18 @@ class DockerProvider(BindProvider, SyncProvider):
     def make_snapshot(
         self, key: str, plan: Plan, set_up: Callable[[], Written], secrets: Sequence[str]
     ) -> str | None:
+        def as_the_user() -> Written:
+            written = set_up()
+            privileges.hand_back(self._container, self.system())
+            return written
+
         return self._cache.make(
-            key, plan, secrets, start=self._run, set_up=set_up, take_from_root=self._take_from_root
+            key,
+            plan,
+            secrets,
+            start=self._run,
+            set_up=as_the_user,
+            take_from_root=self._take_from_root,
         )
 
     def snapshot_markers(self) -> list[str]:
@@ -344,11 +363,11 @@ class DockerProvider(BindProvider, SyncProvider):
 
     def _user_image(self) -> Image:
         """The resolved image, with the host's uid as a user."""
-        engine, user, fingerprints = self._engine, self.spec.user, self.session.record.fingerprints
-        if not (image := user_image.find(engine, user_image.tag_for(fingerprints["image"], user))):
+        engine, spec, fingerprints = self._engine, self.spec, self.session.record.fingerprints
+        if not (image := user_image.find(engine, user_image.tag_for(fingerprints["image"], spec))):
             base = engine.inspect("images", fingerprints["image"]) or self._base_image()
             fingerprints["image"] = base["Id"]
-            image = user_image.derive(engine, self.session, base, user)
+            image = user_image.derive(engine, self.session, base, spec)
         if self._is_synced and "git" not in image.system.programs:
             raise UsageError(
                 "The image has no git, which a synced worktree needs.",
@@ -371,18 +390,11 @@ class DockerProvider(BindProvider, SyncProvider):
             new.args.append("--security-opt=label=disable")
         # Docker 20.10 gives a later root no capabilities unless the main process is root too.
         new.args.append(f"--user={privileges.step_user(spec, system)}")
-        new.entrypoints = list(spec.entrypoints)
-        if not spec.override_command:
-            base = self._engine.inspect("images", self.session.record.fingerprints["image"])
-            config = base["Config"] if base else {}
-            entrypoint = config.get("Entrypoint") if spec.entrypoint is None else spec.entrypoint
-            default = config.get("Cmd") if spec.entrypoint is None else None
-            command = default if spec.command is None else spec.command
-            new.command = [*(entrypoint or []), *(command or [])]
-            new.args.append(f"--user={config.get('User') or '0'}")
+        if self._has_program:
+            from spwn_env.providers.docker import main_command
+
+            main_command.describe(new, spec, plan, self._named_image()["Config"])
         new.args += [] if new.command else ["--no-healthcheck"]
-        if new.entrypoints or new.command:
-            new.env |= spec.env | plan.env
         return new
 
     def _run(self, plan: Plan, more: Sequence[Mount] = (), args: Sequence[str] = ()) -> None:
@@ -398,6 +410,8 @@ class DockerProvider(BindProvider, SyncProvider):
         new.args += args
         if sidecars := self._sidecars():
             sidecars.attach(new, plan)
+        if self.spec.workspace_folder:
+            self._add_second_paths(new)
         record = replace(session.record, stage="created", was_ready=True)
         if not plan.for_setup and len(label := container.as_label(record)) < 60_000:
             new.record = label  # within Docker's longest line
@@ -408,12 +422,26 @@ class DockerProvider(BindProvider, SyncProvider):
             sidecars.start(lambda: plan)
         if plan.copy:
             volumes.own_copy(own.engine, session, self._image)
-        folder = self.spec.workspace_folder
-        if folder and not any(Path(mount.target).is_relative_to(folder) for mount in new.mounts):
-            own.link(folder, plan.worktree, plan.system.user)
         if plan.ports and not (self.machine.is_local or self.spec.ssh):
             flags = " ".join(f"-L {port}:127.0.0.1:{port}" for port in plan.ports.values())
             output.say(f"the ports are on Docker's machine; reach them with `ssh -N {flags} HOST`")
+
+    def _add_second_paths(self, new: ContainerSpec) -> None:
+        from spwn_env.providers.docker import second_paths, volumes
+
+        session, repo = self.session, self.session.repo
+        if paths := second_paths.of(self.spec, repo):
+            volumes.share_between_paths(self._engine, session, new, self._named_image())
+            new.mounts = second_paths.repeated(new.mounts, repo.worktree, paths)
+            mounts.make_mount_points(new.mounts)
+
+    def _named_image(self) -> Any:
+        wanted = self.session.record.fingerprints["image"]
+        return self._engine.inspect("images", wanted) or {"Id": wanted, "Config": {}}
+
+    @property
+    def _has_program(self) -> bool:
+        return bool(self.spec.entrypoints) or not self.spec.override_command
 
     def _restart(self, found: Any, plan: Plan) -> None:
         if self.spec.cache and not all(map(os.path.exists, self.snapshot_markers())):

@@ -10,8 +10,9 @@ from spwn_env import scripts
 from spwn_env.errors import UsageError
 from spwn_env.model.record import Image
 from spwn_env.model.session import Session
+from spwn_env.model.spec import Spec
 from spwn_env.model.system import System, parse_probe
-from spwn_env.providers.docker import container
+from spwn_env.providers.docker import container, platform
 from spwn_env.providers.docker.container import CACHE_LABEL, ContainerSpec
 from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.util import files
@@ -29,16 +30,17 @@ def find(engine: Engine, tag: str) -> Image | None:
     return Image(tag, msgspec.json.decode(a2b_base64(label), type=System))
 
 
-def tag_for(base_id: str, user: str | None) -> str:
+def tag_for(base_id: str, spec: Spec) -> str:
     texts = map(scripts.source, ("image/adopt-user.sh", "inside/probe.sh"))
-    key = files.digest(base_id, user or "", f"{os.getuid()}:{os.getgid()}", *texts)
+    user = repr((spec.user, bool(spec.devcontainer), platform.of_session(spec)))
+    key = files.digest(base_id, user, f"{os.getuid()}:{os.getgid()}", *texts)
     return f"spwn-env/user:{key}"
 
 
-def derive(engine: Engine, session: Session, base: Any, user: str | None) -> Image:
-    tag, name = tag_for(base["Id"], user), helper_name(session)
+def derive(engine: Engine, session: Session, base: Any, spec: Spec) -> Image:
+    tag, name = tag_for(base["Id"], spec), helper_name(session)
     with files.named_lock(f"user-{files.digest(tag)}"):
-        return find(engine, tag) or _derive(engine, session, name, base, user, tag)
+        return find(engine, tag) or _derive(engine, session, name, base, spec, tag)
 
 
 def helper_name(session: Session) -> str:
@@ -49,24 +51,28 @@ def probe(engine: Engine, name: str, system: System) -> System:
     """`system`, with what a running container has now."""
     script = scripts.source("inside/probe.sh")
     printed = engine.run("exec", f"--user={system.user}", name, "/bin/sh", "-c", script)
-    ours = {key: getattr(system, key) for key in ("user", "home", "rootless", "selinux")}
+    kept = ("user", "home", "rootless", "selinux", "for_root", "former_uid")
+    ours = {key: getattr(system, key) for key in kept}
     return msgspec.structs.replace(parse_probe(printed)[0], **ours)
 
 
-def _derive(
-    engine: Engine, session: Session, name: str, base: Any, user: str | None, tag: str
-) -> Image:
+def _derive(engine: Engine, session: Session, name: str, base: Any, spec: Spec, tag: str) -> Image:
     security = engine.security()
     rootless = "rootless" in security
     ids = ("0", "0") if rootless else (str(os.getuid()), str(os.getgid()))
     script = scripts.source("image/adopt-user.sh")
-    wanted = [user or "", (base["Config"].get("User") or "")]
+    user, of_image = spec.user, base["Config"].get("User") or ""
+    # With no user named anywhere, the specification's is root.
+    for_root = bool(spec.devcontainer) and (user or of_image).split(":")[0] in ("", "0", "root")
+    wanted = ["root" if for_root else user or "", of_image]
     try:
         helper = ContainerSpec(base["Id"], args=["--user=0", "--network=none"])
         helper.run(engine, session, name)
-        adopted = engine.run("exec", name, "/bin/sh", "-c", script, "sh", *ids, *wanted)
-        login, home = adopted.decode().splitlines()[-2:]
+        adopt = ("/bin/sh", "-c", script, "sh", *ids, *wanted)
+        adopted = engine.run("exec", name, *adopt, timeout=3600)
+        former_uid, login, home = adopted.decode().splitlines()[-3:]
         system = System(login, home, rootless=rootless, selinux="selinux" in security)
+        system.for_root, system.former_uid = for_root, former_uid or None
         system = probe(engine, name, system)
         labels = {CACHE_LABEL: "user", BASE_LABEL: base["Id"], UID_LABEL: str(os.getuid())}
         labels[SYSTEM_LABEL] = container.as_label(system)

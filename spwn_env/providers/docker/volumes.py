@@ -9,14 +9,22 @@ from msgspec.structs import replace
 from spwn_env.model.record import Image, RemotePaths
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Mount
+from spwn_env.providers.docker import second_paths
 from spwn_env.providers.docker.container import WORKSPACE_LABEL, ContainerSpec, mount_flag
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.transports.docker import VolumeTransport
 from spwn_env.util import files
 
-# The engine makes a new volume root's, and the session is not root.
-_ADOPT = """for folder; do
-    [ -n "$(ls -A "$folder")" ] || chown "$(stat -c %u:%g "$HOME")" "$folder" || :
+# The engine makes a new volume root's, or fills it with what the image has there.
+# $0 is the worktree, all of which is the user's.
+_ADOPT = """owner=$(stat -c %u:%g "$HOME")
+for folder; do
+    [ "$(stat -c %u:%g "$folder")" != "$owner" ] || continue
+    if [ -z "$(ls -A "$folder")" ] || [ "${folder#"$0"/}" != "$folder" ]; then
+        chown -Rh "$owner" "$folder"
+    elif [ -n "$FORMER" ]; then
+        find "$folder" -user "$FORMER" -exec chown -h "$owner" {} +
+    fi || :
 done"""
 _OWN = 'find /sync /work ! -user "$0" -exec chown -h "$(id -u "$0"):$(id -g "$0")" {} +'
 _ROLES = ("sync", "work")
@@ -30,14 +38,50 @@ def attach(engine: Engine, session: Session, new: ContainerSpec) -> None:
         named[mount.target] = replace(mount, source=name)
         if not (spec.services and mount.source in spec.services.model["volumes"]):
             unshared.append(replace(mount, source=name, read_only=False))
+    named |= {mount.target: _filled(named[mount.target]) for mount in unshared}
     new.mounts = [*(mount for mount in new.mounts if mount.target not in named), *named.values()]
-    if unshared:
-        args = ["--rm", "--user=0", "--network=none", f"--env=HOME={new.env['HOME']}"]
-        args += [f"--label={key}={value}" for key, value in session.labels.items()]
-        script = ["-c", _ADOPT, "sh", *(mount.target for mount in unshared)]
-        engine.run(
-            "run", *args, *map(mount_flag, unshared), "--entrypoint=/bin/sh", new.image, *script
-        )
+    _adopt(engine, session, new, unshared)
+
+
+def share_between_paths(engine: Engine, session: Session, new: ContainerSpec, image: Any) -> None:
+    """Below the worktree, make volumes of what would be a different folder at each of its paths:
+    a tmpfs, and an image's own VOLUME. `image` is the one that the user named."""
+    worktree, paths = session.repo.worktree, second_paths.of(session.spec, session.repo)
+    mounts = {mount.target: mount for mount in new.mounts}
+    for mount in session.spec.mounts:
+        if mount.kind == "tmpfs" and mount.target.startswith(f"{worktree}/"):
+            flags = ",".join(["noexec,nosuid,nodev,mode=1777", *mount.options])
+            options = {"driver_opts": {"type": "tmpfs", "device": "tmpfs", "o": flags}}
+            name = ensure(engine, session, f"{mount.target} {flags}", options)
+            mounts[mount.target] = _filled(Mount(name, mount.target, mount.read_only, "volume"))
+    declared = second_paths.image_volumes(image["Config"].get("Volumes") or (), worktree, paths)
+    of_image = [
+        Mount(ensure(engine, session, f"{target} {image['Id']}"), target, kind="volume")
+        for target in declared
+        if target not in mounts
+    ]
+    _adopt(engine, session, new, of_image)
+    new.mounts = [*mounts.values(), *map(_filled, of_image)]
+
+
+def _filled(mount: Mount) -> Mount:
+    """Or the engine would give an empty volume back to the owner of the image's folder."""
+    return replace(mount, options=tuple(dict.fromkeys([*mount.options, "volume-nocopy=true"])))
+
+
+def _adopt(engine: Engine, session: Session, new: ContainerSpec, mounts: list[Mount]) -> None:
+    if not mounts:
+        return
+    assert session.state.image
+    worktree, former = session.repo.worktree, session.state.image.system.former_uid or ""
+    args = ["--rm", "--user=0", "--network=none", f"--env=HOME={new.env['HOME']}"]
+    args += [f"--env=FORMER={former}", *(f"--label={k}={v}" for k, v in session.labels.items())]
+    everywhere = second_paths.repeated(
+        mounts, worktree, second_paths.of(session.spec, session.repo)
+    )
+    script = ["-c", _ADOPT, worktree, *(mount.target for mount in mounts)]
+    args += [*map(mount_flag, everywhere), "--entrypoint=/bin/sh"]
+    engine.run("run", *args, new.image, *script, timeout=3600)
 
 
 def ensure(

@@ -1,6 +1,7 @@
 #!/bin/sh
 # Usage: adopt-user.sh UID GID CONFIGURED_USER IMAGE_USER
-# Run as root in an image. Gives UID a passwd entry and a home, and prints its name and its home.
+# Run as root in an image. Gives UID a passwd entry and a home, and prints three lines: the uid
+# that the user had, its name and its home.
 # The image's own user is taken over where there is one, as its rc files may set up tools.
 set -eu
 uid=$1 gid=$2 configured=${3%%:*} wanted=${3:-$4}
@@ -10,9 +11,9 @@ mkdir -p /etc/profile.d
 touch /etc/passwd /etc/group
 [ -s /etc/passwd ] || echo 'root:x:0:0::/root:/bin/sh' >/etc/passwd
 
-# Sets name, home and shell from the entry of a name or a uid.
+# Sets name, id, group, home and shell from the entry of a name or a uid.
 look_up() {
-    while IFS=: read -r name _ id _ _ home shell || [ -n "$name" ]; do
+    while IFS=: read -r name _ id group _ home shell || [ -n "$name" ]; do
         [ "$name" != "$1" ] && [ "$id" != "$1" ] || return 0
     done </etc/passwd
     return 1
@@ -28,7 +29,12 @@ root_has_tools() {
     return 1
 }
 
-if [ -z "$wanted" ] || ! look_up "$wanted" || [ "$id" = 0 ]; then
+if [ -n "$wanted" ] && look_up "$wanted" && [ "$id" != 0 ]; then
+    former=$id former_group=$group
+else
+    # A uid can own files without having a name.
+    case $wanted in '' | 0 | *[!0-9]*) former='' ;; *) former=$wanted ;; esac
+    former_group=''
     case $configured in
         '' | root) ;;
         *[!0-9]*) look_up "$configured" || { echo "no such user" >&2 && exit 1; } ;;
@@ -49,6 +55,16 @@ others=$(while IFS= read -r line || [ -n "$line" ]; do
 done </etc/passwd)
 printf '%s\n' "$name:x:$uid:$gid::$home:$shell" "$others" >/etc/passwd
 grep -q "^[^:]*:[^:]*:$gid:" /etc/group || printf '\nhost%s:x:%s:\n' "$gid" "$gid" >>/etc/group
+if [ -n "$former_group" ] && [ "$former_group" != "$gid" ]; then
+    groups=$(while IFS=: read -r title password number members || [ -n "$title" ]; do
+        [ "$number" != "$former_group" ] || members=${members:+$members,}$name
+        [ -z "$title" ] || printf '%s\n' "$title:$password:$number:$members"
+    done </etc/group)
+    printf '%s\n' "$groups" >/etc/group
+fi
+if [ -n "$former" ] && [ "$former" != "$uid" ] && [ "$uid" != 0 ]; then
+    find / -xdev -user "$former" -exec chown -h "$uid" {} + || :
+fi
 [ ! -f /etc/shadow ] || grep -q "^$name:" /etc/shadow || echo "$name:*:1::::::" >>/etc/shadow
 
 if [ ! -d "$home" ] && [ -d /etc/skel ]; then
@@ -61,4 +77,4 @@ chown -Rh "$uid:$gid" "$home"
 
 # shellcheck disable=SC2016
 echo '[ -z "${SPWN_ENV_PATH-}" ] || PATH=$SPWN_ENV_PATH:$PATH' >/etc/profile.d/00-spwn-env.sh
-printf '%s\n' "$name" "$home"
+printf '%s\n' "$former" "$name" "$home"
