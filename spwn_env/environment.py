@@ -22,7 +22,7 @@ from spwn_env.providers.base import Keep, Observation, Provider, Resolution
 from spwn_env.util import output
 
 _WORKSPACES = {
-    "bind": ("workspaces.bind:BindWorkspace", "entry.direct:DirectEntry"),
+    "bind": ("workspaces.bind.workspace:BindWorkspace", "entry.direct:DirectEntry"),
     "sync": ("workspaces.sync.workspace:SyncWorkspace", "entry.supervised:SupervisedEntry"),
 }
 
@@ -88,9 +88,6 @@ class Workspace(Feature, ABC):
         """The environment is about to be destroyed. Raise if work would be lost."""
 
     @abstractmethod
-    def before_turn_commit(self) -> None:
-        """spwn is about to run git in the worktree."""
-
     def carry(self, by_host: bool = False) -> None:
         """Bring the session and the host into step. `by_host`: no command has run since."""
 

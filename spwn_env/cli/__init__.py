@@ -23,6 +23,7 @@ COMMANDS = {
     "ls": "list the sessions",
     "config": "show the resolved config, and where each value came from",
     "approve": "consent to what this repo's config asks of your machine",
+    "accept": "review and apply a session's changes to protected files",
     "logs": "show the last build and setup output",
     "doctor": "diagnose this set-up, with remedies",
     "gc": "remove our own leftovers",

@@ -70,6 +70,7 @@ def _settings(spec: Spec) -> dict[str, Any]:
         "pass_env": list(spec.pass_env),
         "copy": list(spec.copy),
         "workspace": spec.workspace,
+        "git": spec.git,
         "workspace_folder": spec.workspace_folder,
         "idle_timeout": spec.idle_timeout,
         "run_args": list(spec.run_args),

@@ -20,7 +20,6 @@ from spwn_env.model.repo import Repo, find_repo
 from spwn_env.model.spec import Spec
 from spwn_env.providers import support
 from spwn_env.util import files, output, process
-from spwn_env.workspaces import guards
 
 _COMMANDS = {"session-created": b"spwn-env up", "session-deleted": b"spwn-env down"}
 _SETTINGS = (".claude/settings.json", ".wave/settings.json")
@@ -223,8 +222,6 @@ def _trouble(seen: SessionStatus) -> Iterator[Finding]:
     for cause, remedy in failures.values():
         yield Finding("sessions", "error", f"{session.id}: {cause}", remedy)
     changes = session.alerts.read_text().splitlines() if session.alerts.exists() else []
-    if seen.has_record and session.record.repo:
-        changes += guards.changes(session, guards.replaced(session))
     if changes:
         message = "\n  ".join([f"While {session.id} could write them:", *changes])
         remedy = f"If that was not you, undo it. Then delete {session.alerts}."

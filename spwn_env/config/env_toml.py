@@ -79,6 +79,7 @@ KEYS: dict[str, Callable[[object], Any]] = {
     "pass_env": distinct(values.variable),
     "copy": distinct(values.inner_path),
     "workspace": values.choice("bind", "sync"),
+    "git": values.choice("private", "shared"),
     "idle_timeout": values.duration,
     "limits.memory": values.size,
     "limits.cpus": values.number,

@@ -30,6 +30,8 @@ def of_settings(repo: Repo, settings: Settings, spec: Spec) -> Iterator[str]:
     for key in ("setup.run", "shell", "agent_bin") if not provider.isolates else ():
         if settings.get(key) and settings.from_repo(key):
             yield f"run outside a container: {settings.get(key)}"
+    if spec.git == "shared" and settings.from_repo("git"):
+        yield 'write your own git folder, and so run commands on this machine (git = "shared")'
     if spec.pass_env and settings.from_repo("pass_env"):
         yield from map(variable, spec.pass_env)
     if spec.mounts and settings.from_repo("mounts"):
@@ -106,7 +108,7 @@ def shown(repo: Repo, path: str) -> str:
 
 def _unguarded(repo: Repo, source: str) -> bool:
     """Whether a second, writable view of `source` would leave every guard whole."""
-    from spwn_env.workspaces import protected
+    from spwn_env.model import protected
 
     # Lower case, as macOS finds .spwn under .SPWN too.
     relative = os.path.relpath(source, repo.worktree).lower()

@@ -32,6 +32,7 @@ class DirectEntry(Entry):
             detach=launcher.detach_command(),
             values=str(secrets.script_path(self.session)),
             needs_no_repair=" &&\n".join(conditions) or ":",
+            in_step=str(self.session.in_step) if self.session.state.has_private_git else "",
             login_is_shared=login.shell_test() if isolates else ":",
             has_agent_folders="yes" if isolates else "",
             **variables,

@@ -73,17 +73,6 @@ class RemotePaths(Frozen, frozen=True):
         return path
 
 
-class Guards(Struct):
-    """The read-only mounts of a bound worktree; see workspaces/guards.py."""
-
-    guarded: list[str] = []
-    outputs: list[str] = []
-    folders: dict[str, int] = {}  # -> inode
-    watched: dict[str, int] = {}  # -> when it last changed; 0 if it does not exist
-    git_config: list[str] = []
-    exposed: list[str] = []
-
-
 class State(Struct):
     """What the provider and the features note about the present environment."""
 
@@ -110,7 +99,7 @@ class State(Struct):
     sources: dict[str, int] = {}  # each mounted path -> its inode; 0 for a file
     outputs: list[str] | None = None  # the folders of a cached setup that are mounts
     empty_folders: list[str] = []  # mount points that we made in the worktree
-    guards: Guards | None = None
+    guards: dict[str, Any] | None = None  # the first release's read-only mounts in the git folder
     has_private_git: bool = False
     private_folders: list[str] = []  # the protected ones, which the session has a copy of
     mount_points: dict[str, int] = {}  # each folder of the worktree under a mount -> its inode

@@ -65,9 +65,7 @@ class Session:
     features_dir = _File("features")  # where a devcontainer's features are built
     compose_file = _File("compose.json")
     labels_file = _File("labels")
-    armed = _File("armed")  # its time is when the guards were last known to hold
-    reported = _File("reported")  # and this one's, when `alerts` last grew
-    alerts = _File("alerts")  # what changed while a guard was down
+    alerts = _File("alerts")  # what changed that no mount could protect
     leases_dir = _File("leases")
     expires = _File("expires")
     predecessor = _File("predecessor")  # names the container of spwn's example hook

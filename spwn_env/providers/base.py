@@ -176,8 +176,9 @@ class BindProvider(Provider):
     def direct_entry(self) -> tuple[str, dict[str, str]]:
         """Its part of a launcher, and that part's variables; see scripts/host/direct.sh."""
 
-    def mount_table(self) -> str:
-        return ""
+    def is_running(self) -> bool:
+        """Whether `transport` works, whatever has become of its services."""
+        return self.inspect().status == "running"
 
     def run_bare(self, mounts: list[Mount]) -> None:
         """In place of one that is not running, start one that has only these, for `transport`."""

@@ -33,6 +33,7 @@ SETTINGS = {
     "limits.cpus": Setting("enforce", lambda spec: spec.limits.cpus),
     "limits.pids": Setting("enforce", lambda spec: spec.limits.pids),
     "local.sandbox": Setting("enforce", lambda spec: spec.sandbox),
+    "git": Setting("share your own", lambda spec: spec.git == "shared"),
     "workspace": Setting("sync the", lambda spec: spec.workspace == "sync"),
 }
 
@@ -71,7 +72,7 @@ _local = Support(
 # By provider, or by "provider, mode".
 TABLE = {
     "docker": _docker,
-    "docker, sync": _docker._replace(ignored=("setup.inputs",), workspace="sync"),
+    "docker, sync": _docker._replace(ignored=("setup.inputs", "git"), workspace="sync"),
     "local": _local,
     "local, sandbox": _local._replace(
         implementation="process.sandbox:SandboxProvider",
@@ -81,7 +82,7 @@ TABLE = {
     ),
     "ssh": Support(
         "process.ssh:SshProvider",
-        (*_OF_AN_ENGINE, "mounts"),
+        (*_OF_AN_ENGINE, "mounts", "git"),
         dict.fromkeys(
             [*_LIMITS, "limits.pids", "local.sandbox"],
             'With provider = "docker", the session runs in a container on that machine.',
@@ -95,7 +96,7 @@ TABLE = {
     ),
     "kubernetes": Support(
         "kubernetes.provider:KubernetesProvider",
-        ("runArgs", "overrideCommand", "volumes", "setup.inputs"),
+        ("runArgs", "overrideCommand", "volumes", "setup.inputs", "git"),
         {
             "services": "Deploy them in the cluster, and name them in `env`.",
             "dockerfile": PUSH,

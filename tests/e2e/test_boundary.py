@@ -1,4 +1,4 @@
-"""What a session cannot change. Each guard has a control: the same command, with the guard off."""
+"""What a session cannot change. The control is the same command in a plain container."""
 
 import os
 import socket
@@ -31,8 +31,6 @@ def session(request, module_user, image):
     write(module_user.home, {".ssh/id": "key", ".claude/settings.json": "{}"})
     write(module_user.home, {".claude/skills/one/SKILL.md": "A skill."})
     started = start(module_user, request.param, image, {".mcp.json": "{}"}, pass_env=["PASSED"])
-    started.sibling = module_user.root / f"sibling-{request.param}"
-    module_user.git(started.project, "worktree", "add", "--quiet", started.sibling)
     return started
 
 
@@ -41,7 +39,7 @@ def trusted_paths(session):
     entry = git / "worktrees" / worktree.name
     names = ".spwn/env.toml .spwn/hooks/session-turn.sh .claude/settings.local.json"
     return [
-        *(worktree / name for name in f"{names} .wave/settings.json .mcp.json .git".split()),
+        *(worktree / name for name in f"{names} .wave/settings.json .git".split()),
         *(git / name for name in ("config", "config.worktree", "hooks/pre-commit", "info/exclude")),
         *(entry / name for name in ("commondir", "gitdir", "config.worktree")),
         git / "worktrees" / session.sibling.name / "HEAD",
@@ -58,14 +56,19 @@ def contents(paths):
     return {path: path.read_bytes() if path.is_file() else None for path in paths}
 
 
-def test_what_the_host_trusts_cannot_be_changed(session):
+@pytest.mark.parametrize("kind", ISOLATED)
+def test_what_the_host_trusts_cannot_be_changed(user, image, kind):
+    write(user.home, {".claude/settings.json": "{}", ".claude/skills/one/SKILL.md": "A skill."})
+    session = start(user, kind, image)
+    session.sibling = user.root / "sibling"
+    user.git(session.project, "worktree", "add", "--quiet", session.sibling)
     paths = trusted_paths(session)
     before = contents(paths)
     folders = {path.parent for path in paths} - {session.worktree}
     for script, targets in ((APPEND, paths), (REPLACE, [*paths, *folders])):
         session.sh(f'for path; do (set -- "$path"; {script}); done; true', *targets)
     assert contents(paths) == before
-    assert session.user.git(session.worktree, "status", "--porcelain", "--ignored") == ""
+    assert session.user.git(session.worktree, "status", "--porcelain") == ""
 
 
 def test_control_the_same_writes_succeed_with_no_guard(user, image):
@@ -143,50 +146,54 @@ def test_secrets_are_in_no_file_or_argv_and_state_is_private(session):
     assert stat.S_IMODE(user.state.stat().st_mode) == 0o700
 
 
-@pytest.mark.parametrize("kind", ISOLATED)
-def test_a_guard_that_the_host_ended_comes_back(user, image, kind):
-    session = start(user, kind, image)
-    user.git(session.project, "config", "user.name", "Renamed")
-    tried = session.run("git", "config", "core.fsmonitor", "x", check=False)
-    assert tried.returncode
-    assert "warning" not in tried.stderr
-
-
-@pytest.mark.parametrize("kind", ISOLATED)
-def test_what_changed_while_a_guard_was_down_is_reported(user, image, kind):
-    session = start(user, kind, image)
-    steer = f"git config core.pager x; echo . >'{session.project}/.git/commondir'"
-    pane = session.pane("sh", "-c", f"echo open; read _; {steer}; echo wrote; read _")
-    pane.expect("open")
-    user.git(session.project, "config", "user.name", "Renamed")
-    pane.type("\r")
-    pane.expect("wrote")
-
-    report = session.fire("session-created").check().output
-    assert "core.pager was set" in report
-    assert "commondir appeared" in report
-    assert "user.name" not in report
+def test_a_file_that_no_mount_can_cover_is_reported(user, image):
+    session = start(user, "docker", image, {".mcp.json": "{}"})
+    write(session.worktree, {".mcp.json": '{"by": "the user"}'})
+    assert session.run("true").stderr == ""
+    assert ".mcp.json changed" in session.run("sh", "-c", APPEND, "sh", "./.mcp.json").stderr
     findings = user.spwn_env("doctor", "--json", cwd=session.worktree, check=False).json()
-    assert any("core.pager" in f["message"] for f in findings if f["check"] == "guards")
-    pane.type("\r")
-    assert pane.wait() == 0
+    assert any(".mcp.json" in f["message"] for f in findings if f["check"] == "guards")
 
 
-def test_hooks_that_git_keeps_in_the_worktree_are_guarded(user, image):
+def test_a_changed_git_pointer_is_put_back_before_spwn_commits(user, image):
+    session = start(user, "docker", image)
+    before = (session.worktree / ".git").read_text()
+    (session.worktree / ".git").write_text("gitdir: /elsewhere\n")  # as .GIT allows on a Mac
+    said = user.spwn_env("remote", "sync", env=session.hook_variables("session-turn")).stderr
+    assert ("put back" in said, (session.worktree / ".git").read_text()) == (True, before)
+
+
+def test_hooks_that_git_keeps_in_the_worktree_are_protected(user, image):
     repo = user.repo({"image": image}, {"tools/hooks/post-commit": "#!/bin/sh\n"})
     user.git(repo, "config", "core.hooksPath", "tools/hooks")
     session = Spwn(user).create(repo)
-    assert session.run("sh", "-c", APPEND, "sh", "tools/hooks/pre-push", check=False).returncode
+    assert "Held back" in session.run("sh", "-c", APPEND, "sh", "tools/hooks/pre-push").stderr
     assert session.run("mv", "tools", "moved", check=False).returncode
     session.sh(APPEND, "tools/other")
+    assert sorted(path.name for path in session.worktree.glob("tools/**/[a-z]*")) == [
+        "hooks",
+        "other",
+        "post-commit",
+    ]
 
 
-def test_a_main_checkout_is_guarded_too(user, image):
+def test_a_main_checkout_is_protected_too(user, image):
     repo = user.repo({"image": image})
     user.git(repo, "worktree", "add", "--quiet", "nested")
-    for script in ("mv .git x", "touch .git/hooks/x", "git config a.b c", "touch nested/x"):
+    for script in ("mv .git x", "touch nested/x"):
         assert user.spwn_env("exec", "--", "sh", "-c", script, cwd=repo, check=False).returncode
-    user.spwn_env("exec", "--", "git", "commit", "--allow-empty", "-m", "Inside", cwd=repo)
+    user.spwn_env("exec", "--", "sh", "-c", "touch .git/hooks/x; git config a.b c", cwd=repo)
+    assert not (repo / ".git/hooks/x").exists()
+    assert "a.b" not in user.git(repo, "config", "--list")
+
+
+def test_a_shared_git_folder_needs_approval(user, spwn, image):
+    repo = user.repo({"image": image, "git": "shared"})
+    session = spwn.create(repo, check=False)
+    assert 'git = "shared"' in session.created.panel
+    user.spwn_env("approve", "--yes", cwd=repo)
+    session.sh("git config a.b c")
+    assert user.git(repo, "config", "a.b") == "c"
 
 
 def test_a_committed_link_does_not_mount_what_it_leads_to(user, image):

@@ -101,14 +101,6 @@ def test_a_port_of_docker_over_ssh_is_forwarded(user, image, request):
     assert user.leftovers() == []
 
 
-def test_the_turn_hook_only_warns_for_a_bound_worktree(user, spwn, image):
-    session = spwn.create(user.repo({"image": image}))
-    env = session.hook_variables("session-turn")
-    assert user.spwn_env("remote", "sync", env=env).output == ""
-    user.git(session.worktree, "config", "core.fsmonitor", "false-monitor")
-    assert "core.fsmonitor" in user.spwn_env("remote", "sync", env=env).stderr
-
-
 def test_memory_that_changed_on_the_host_is_not_overwritten(user, spwn, image):
     session = spwn.create(user.repo({"image": image, "workspace": "sync"}))
     there = 'cd "$CLAUDE_CONFIG_DIR"; mkdir -p projects/p/memory; cd projects/p/memory; '

@@ -122,12 +122,12 @@ def test_transcripts_reach_the_host_after_their_folder_was_removed(user, spwn, i
         assert (folder / "turn.jsonl").exists()
 
 
-def test_removing_a_nested_worktree_replaces_nothing(user, image):
+def test_removing_a_nested_worktree_restarts_nothing(user, image):
     repo = user.repo({"image": image}, {".gitignore": "nested\n"})
     user.git(repo, "worktree", "add", "--quiet", "nested/one")
-    user.spwn_env("exec", "touch", "/var/tmp/kept", cwd=repo)
+    user.spwn_env("exec", "touch", "/dev/shm/kept", cwd=repo)
     user.git(repo, "worktree", "remove", "nested/one")
-    assert user.spwn_env("exec", "ls", "/var/tmp", cwd=repo).stdout == "kept\n"
+    assert user.spwn_env("exec", "ls", "/dev/shm", cwd=repo).output == "kept\n"
 
 
 @pytest.mark.parametrize("workspace", ["bind", "sync"])

@@ -7,6 +7,7 @@ from pathlib import Path
 from spwn_env.model.repo import find_repo
 from spwn_env.transports.local import LocalTransport
 from spwn_env.transports.shell import Shell
+from spwn_env.workspaces.git.history import History, Inside
 from spwn_env.workspaces.sync.engine import Sync
 from spwn_env.workspaces.sync.peer import Peer
 from tests.support.user import write
@@ -62,13 +63,18 @@ class Pair:
             self.engine = Sync(
                 find_repo(self.host),
                 Peer(self.shell, str(self.root / "far/store"), str(self.remote)),
-                name="far",
+                self._history(),
                 folder=self.root / "state",
                 kept=self.kept,
                 extra=self.extra,
                 report=self.reports.append,
             )
         return self.engine.run(**options)
+
+    def _history(self):
+        inside = Inside(self.shell, str(self.remote), str(self.root / "far/store"))
+        about = {"name": "spwn-env-far", "path": self.root / "state/history.json", "base": "main"}
+        return History(find_repo(self.host), inside, **about, remedy="", report=self.reports.append)
 
     def in_step(self):
         """Sync, and return the files, which both ends must then have."""

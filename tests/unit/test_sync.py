@@ -19,7 +19,9 @@ from spwn_env.workspaces.sync import engine
 from tests.support.pair import Pair, commit, contents, git, new_repo
 from tests.support.user import write
 
-SETUP_BYTES = len(scripts.source("inside/serve.sh") + scripts.source("inside/sync.sh"))
+SETUP_BYTES = len(
+    "".join(scripts.source(f"inside/{name}.sh") for name in ("serve", "sync", "history"))
+)
 LINES = "".join(f"line {number}\n" for number in range(20))
 FILES = {"a": LINES, "b": "b\n", "src/c": "c\n", ".gitignore": "*.log\nbuild/\n.env\n"}
 
@@ -29,7 +31,8 @@ def make_pair(tmp_path, monkeypatch):
     settings = "[user]\nname=T\nemail=t@example.invalid\n[init]\ndefaultBranch=main\n"
     write(tmp_path, {"home/.gitconfig": settings + '[protocol "file"]\nallow=always\n'})
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME"):
+        monkeypatch.delenv(name, raising=False)
     pairs = []
 
     def make(files=FILES, *args, **options):
@@ -150,24 +153,21 @@ def test_commits_travel_both_ways_and_so_does_a_rewind(pair):
 
 
 def test_no_commit_is_lost(pair):
-    theirs, ours = commit(pair.remote, {"b": "remote"}), commit(pair.host, {"a": "host"})
+    theirs = commit(pair.remote, {"b": "remote"}, "Theirs")
+    commit(pair.host, {"a": "host"}, "Ours")
     pair.in_step()
-    assert git(pair.remote, "rev-parse", "HEAD") == ours
-    assert git(pair.host, "rev-parse", f"far/kept-{theirs[:8]}") == theirs
-    assert pair.said("both sides made commits")
+    for end in (pair.host, pair.remote):
+        assert git(end, "log", "--format=%s").split() == ["Ours", "Theirs", "Start"]
+        assert (git(end, "rev-parse", "HEAD~"), git(end, "status", "-s")) == (theirs, "")
+    write(pair.remote, {"b": "stashed"})
     git(pair.remote, "stash")
     stash = git(pair.remote, "rev-parse", "stash")
     git(pair.remote, "checkout", "-b", "idea")
     idea = commit(pair.remote, {"idea": "1"})
     pair.in_step()
-    assert git(pair.host, "rev-parse", "HEAD", "far/idea", f"far/stash-{stash[:8]}").split() == [
-        ours,
-        idea,
-        stash,
-    ]
-    commit(pair.host)
-    pair.in_step()
-    assert git(pair.remote, "rev-parse", "HEAD") == idea
+    names = ["HEAD", "idea", "spwn-env-far/idea", f"spwn-env-far/stash-{stash[:8]}"]
+    assert git(pair.host, "rev-parse", *names).split() == [idea, idea, idea, stash]
+    assert git(pair.host, "stash", "list") == ""
 
 
 def test_submodules_and_nested_repositories(make_pair):
@@ -305,20 +305,21 @@ def test_protected_paths_are_held_back(make_pair):
     assert (pair.remote / ".spwn/hooks/up.sh").read_text() == "ours again"
 
 
-def test_a_commit_that_changes_a_protected_path_is_held_back(pair):
+def test_a_commit_that_changes_a_hook_is_held_back_until_the_host_has_that_change(pair):
     start = git(pair.host, "rev-parse", "HEAD")
-    commit(pair.remote, {".spwn/hooks/up.sh": "theirs", "b": "allowed"})
-    git(pair.remote, "rm", "-r", ".spwn")
-    hidden = commit(pair.remote)
-    pair.in_step()
+    held = commit(pair.remote, {".spwn/hooks/up.sh": "theirs", "b": "allowed"})
+    pair.sync()
     assert git(pair.host, "rev-parse", "HEAD") == start
-    assert pair.said("Held back a commit", ".spwn/hooks/up.sh", hidden[:8])
+    assert pair.said("Held back a commit", ".spwn/hooks/up.sh", held[:8])
     commit(pair.host)
-    write(pair.host, {".spwn/env.toml": "# ours"})
+    pair.sync()
+    assert (git(pair.host, "show", "HEAD:b"), git(pair.remote, "rev-parse", "HEAD")) == (
+        "allowed",
+        held,
+    )
+    write(pair.host, {".spwn/hooks/up.sh": "theirs"})
     pair.in_step()
-    allowed = commit(pair.remote)
-    pair.in_step()
-    assert git(pair.host, "rev-parse", "HEAD") == allowed
+    assert (git(pair.host, "rev-parse", "HEAD"), git(pair.host, "status", "-s")) == (held, "")
 
 
 def test_the_remote_cannot_make_the_host_run_or_write_anything(pair):
@@ -466,15 +467,13 @@ def test_work_that_cannot_be_read_is_noticed(pair, edited, closed):
     assert not pair.engine.unreadable() and (pair.host / edited).read_text().endswith("work")
 
 
-def test_a_shallow_branch_is_named_until_it_is_deleted(pair):
+def test_a_shallow_branch_is_named_and_keeps_nothing_else_out(pair):
     upstream = new_repo(pair.root / "upstream", {"u": "1"})
     commit(upstream, {"u": "2"})
     git(pair.remote, "fetch", "-q", "--depth=1", f"file://{upstream}", "main:cut-short")
     tip = commit(pair.remote, {"x": "1"})
-    with pytest.raises(SpwnEnvError, match="cut-short"):
-        pair.sync()
-    git(pair.remote, "branch", "-D", "cut-short")
     pair.in_step()
+    assert pair.said("cut-short", "cannot come")
     assert git(pair.host, "rev-parse", "HEAD") == tip
 
 

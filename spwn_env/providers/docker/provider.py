@@ -236,8 +236,8 @@ class DockerProvider(BindProvider, SyncProvider):
             "setpriv": system.programs["setpriv"] if may_sudo else "",
         }
 
-    def mount_table(self) -> str:
-        return os.fsdecode(self._container.sh(self.system().user, "cat /proc/self/mountinfo"))
+    def is_running(self) -> bool:
+        return container.observe(self._engine, self._container.find()).status == "running"
 
     def run_bare(self, mounts: list[Mount]) -> None:
         session, engine = self.session, self._engine

@@ -15,6 +15,14 @@ spwn_cancel() {
     [ ! -e "$spwn_claim" ] && (set -C && : >"$spwn_claim") 2>/dev/null
 }
 
+# Carries git's changes between the session's own git folder and the host's, if there are any.
+spwn_carry() {
+    [ -n "$spwn_in_step" ] && [ -z "${SPWN_ENV_STEP-}" ] || return 0
+    # shellcheck disable=SC1090
+    { [ -r "$spwn_in_step" ] && . "$spwn_in_step"; } ||
+        spwn_env remote "$1" -- "$spwn_folder" </dev/null >&2
+}
+
 spwn_is_waiting() {
     [ -e "$spwn_waiting" ] && [ ! -e "$spwn_claim" ]
 }
@@ -58,6 +66,7 @@ spwn_watch() {
                 spwn_reap && rm -f "$spwn_claim"
             fi
             [ "$spwn_verdict" = lost ] || kill "$spwn_client_pid"
+            spwn_carry sync
             ;;
     esac
     rm -f "$spwn_pipe" "$spwn_pipe.hung" "$spwn_waiting"
@@ -83,6 +92,7 @@ if [ "$spwn_tries" = 0 ] && [ -z "${SPWN_ENV_STEP-}" ]; then
     eval "$spwn_needs_no_repair" || spwn_revive "$@"
     eval "$spwn_login_is_shared" || spwn_env agent login </dev/null >&2
 fi
+spwn_carry catch-up
 case " $* " in *" --fork-session "*) spwn_action=fork ;; *) spwn_action=resume ;; esac
 spwn_previous=''
 for spwn_word; do
@@ -126,6 +136,8 @@ if spwn_cancel && [ -s "$spwn_waiting" ]; then
     spwn_revive "$@"
 elif [ -s "$spwn_claim" ] || [ -e "$spwn_claim.exit$spwn_status" ]; then
     echo finished >&4
+    exec 4>&-
+    spwn_carry sync
 else
     ! spwn_is_waiting || spwn_require_room
     [ "$spwn_status" != 0 ] || spwn_status=125

@@ -1,20 +1,13 @@
 #!/bin/sh
 # One end of the sync, as functions for workspaces/sync/peer.py, which sets $store and $work.
 # $store is a git folder of our own, in which a snapshot of $work is a tree. The host's end
-# only takes snapshots; the other end also applies them, and keeps the session's repository.
+# only takes snapshots; the other end also applies them.
 # shellcheck disable=SC2154
 
 snapshots() {
   GIT_CONFIG_NOSYSTEM=1 GIT_CONFIG_GLOBAL=/dev/null \
     git -C "$work" --git-dir="$store" --work-tree=. "$@"
 }
-
-# in_repo FOLDER ARGUMENT…: git in the session's repository, or in a submodule of it.
-in_repo() (
-  cd "$work/$1" || exit
-  shift
-  exec git --git-dir=.git -c core.hooksPath=/dev/null -c core.fsmonitor= "$@"
-)
 
 # make_store OBJECT_FORMAT IGNORE_CASE BORROWED_OBJECTS
 make_store() {
@@ -40,12 +33,8 @@ make_copy() {
   mkdir -p "$work" "$store"
   take_turn
   make_store "$1" false "$store/history"
-  make_repo . "$1"
+  [ -e "$work/.git" ] || GIT_DEFAULT_REF_FORMAT=files GIT_DEFAULT_HASH=$1 git init -q --template= "$work"
   echo "$2" >"$store/identity"
-}
-
-share_ignore_rules() {
-  cp "$store/info/exclude" "$work/.git/info/exclude"
 }
 
 # Waits for a request that an earlier link left running.
@@ -123,61 +112,14 @@ left_out() {
   done
 }
 
-# The session's other worktrees are not synced, but its branches are. So this commits what only
-# such a worktree holds, to a branch of its own.
-save_other_worktrees() {
-  for entry in "$work"/.git/worktrees/*; do
-    { read -r pointer <"$entry/gitdir" && cd "$entry" && cd "${pointer%/.git}"; } 2>/dev/null ||
-      continue
-    save_worktree "left-in-${entry##*/}"
-  done
-}
-
-save_worktree() (
-  git() {
-    command git --git-dir=.git -c core.hooksPath=/dev/null -c core.fsmonitor= \
-      -c user.name=spwn-env -c user.email=spwn-env@localhost "$@"
-  }
-  export GIT_INDEX_FILE="$store/other-index"
-  rm -f "$GIT_INDEX_FILE" "$GIT_INDEX_FILE.lock"
-  [ ! -e "$entry/index" ] || cp -p "$entry/index" "$GIT_INDEX_FILE"
-  git add --all
-  tree=$(git write-tree)
-  commit=$(git rev-parse -q --verify HEAD) || :
-  if [ "$tree" != "$(git rev-parse -q --verify 'HEAD^{tree}')" ]; then
-    commit=$(git commit-tree -m "Uncommitted work in $PWD" ${commit:+-p "$commit"} "$tree")
-  fi
-  [ -z "$(git for-each-ref --count=1 --contains="$commit" refs/heads refs/remotes)" ] || return 0
-  git update-ref "refs/heads/$1" "$commit"
-)
-
-# survey FOLDER…: who this copy is, its repositories' refs, and then its files.
+# Who this copy is, and its files.
 survey() {
   [ -f "$store/identity" ] && [ -f "$store/index" ] && [ -e "$work/.git" ] || return 0
   read -r identity <"$store/identity"
   echo "identity $identity"
   take_turn
   if { read -r applied <"$store/applied"; } 2>/dev/null; then echo "applied $applied"; fi
-  for folder; do
-    echo repo
-    [ ! -e "$work/$folder/.git" ] || list_refs "$folder"
-  done
   snapshot
-}
-
-list_refs() {
-  refs=$(in_repo "$1" for-each-ref --format='ref %(objectname) %(refname) %(HEAD)' \
-    refs/heads refs/stash)
-  printf 'present\n%s\n' "$refs"
-  case $refs in *' *'*) ;; *)
-    if head=$(in_repo "$1" rev-parse -q --verify HEAD); then echo "ref $head HEAD *"; fi ;;
-  esac
-  case $refs in *' refs/stash '*)
-    in_repo "$1" rev-list -g refs/stash | sed 's|^\(.\{8\}\).*|ref & refs/stash-\1|' ;;
-  esac
-  for sign in rebase-merge rebase-apply MERGE_HEAD CHERRY_PICK_HEAD REVERT_HEAD; do
-    [ ! -e "$work/$1/.git/$sign" ] || echo busy
-  done
 }
 
 # apply OLD NEW RECEIPT. Git refuses if that would overwrite an edit made since OLD.
@@ -196,42 +138,4 @@ apply() {
 tidy() {
   snapshots repack -adlq --window=0
   snapshots prune
-}
-
-# make_repo FOLDER OBJECT_FORMAT. It borrows the history that the host sends.
-make_repo() {
-  if [ ! -e "$work/$1/.git" ]; then
-    GIT_DEFAULT_HASH=$2 git init -q --template= "$work/$1"
-  fi
-  if [ -d "$work/$1/.git" ]; then
-    mkdir -p "$work/$1/.git/info" "$work/$1/.git/hooks"
-  fi
-  lend_history "$1"
-}
-
-lend_history() {
-  borrowed=$work/$1/.git/objects/info/alternates
-  [ ! -d "$work/$1/.git" ] || grep -qsxF "$store/history" "$borrowed" ||
-    printf '%s\n' "$store/history" >>"$borrowed"
-}
-
-# receive_history FOLDER <PACK. The session may have made that repository anew.
-receive_history() {
-  lend_history "$1"
-  GIT_OBJECT_DIRECTORY=$store/history snapshots index-pack --stdin >/dev/null
-}
-
-# follow FOLDER OLD NEW: HEAD has moved, so move the index, keeping what is staged if that can be.
-follow() {
-  if [ "$1" = . ] && [ ! -e "$work/.git/index" ] && [ -d "$work/.git" ]; then
-    cp -p "$store/index" "$work/.git/index" # it knows the files' times, which saves reading them
-  fi
-  for _ in 1 2 3 4 5 6 7 8 9; do
-    if { [ -n "$2" ] && in_repo "$1" read-tree -m -i "$2" "$3"; } 2>/dev/null ||
-      in_repo "$1" read-tree --reset "$3" 2>/dev/null; then
-      return
-    fi
-    sleep 0.2
-  done
-  in_repo "$1" read-tree --reset "$3"
 }

@@ -16,6 +16,7 @@ from spwn_env.model import notices
 from spwn_env.providers.base import SyncProvider
 from spwn_env.transports.shell import Shell
 from spwn_env.util import files
+from spwn_env.workspaces.git.history import History, Inside
 from spwn_env.workspaces.sync.engine import Sync
 from spwn_env.workspaces.sync.peer import Peer
 
@@ -203,7 +204,7 @@ class Connection:
         sync = Sync(
             session.repo,
             Peer(shell, f"{paths.root}/store", paths.work),
-            name=session.name,
+            History.of(session, Inside(shell, paths.work, f"{paths.root}/store")),
             folder=session.sync_dir,
             kept=session.kept_dir,
             extra=session.spec.copy,

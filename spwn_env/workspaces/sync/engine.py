@@ -16,15 +16,17 @@ from spwn_env.model.repo import Repo
 from spwn_env.transports.local import LocalTransport
 from spwn_env.transports.shell import Reply, ScriptFailed, Shell
 from spwn_env.util import files
-from spwn_env.workspaces import protected
-from spwn_env.workspaces.protected import ProtectedPaths
+from spwn_env.workspaces.git.command import (
+    Change,
+    Git,
+    GitFailed,
+    plain_environment,
+)
+from spwn_env.workspaces.git.history import History
+from spwn_env.workspaces.merge import Merge, looks_emptied
 from spwn_env.workspaces.sync import scope, sync_state
-from spwn_env.workspaces.sync.git import SYMLINK, Change, Git, GitFailed, plain_environment, split
-from spwn_env.workspaces.sync.history import History
-from spwn_env.workspaces.sync.merge import Merge, looks_emptied
-from spwn_env.workspaces.sync.peer import Peer, RepoView, View, parse_view
-from spwn_env.workspaces.sync.sync_state import Refs, SyncState, Trees
-from spwn_env.workspaces.sync.worktree import Worktree
+from spwn_env.workspaces.sync.peer import Peer, View, parse_view
+from spwn_env.workspaces.sync.sync_state import SyncState, Trees
 
 _ROUNDS = 6
 _SETTLE_SECONDS = 0.2
@@ -40,8 +42,8 @@ class Sync:
         self,
         repo: Repo,
         remote: Peer,
+        history: History,
         *,
-        name: str,
         folder: Path,
         kept: Path,
         extra: Sequence[str] = (),
@@ -49,15 +51,16 @@ class Sync:
     ) -> None:
         """`folder` is for our state, and `kept` for the remote's versions of what is held back.
         `extra` names ignored files to sync anyway. `report` hears of each conflict and hold."""
-        self._repo, self._remote, self._name = repo, remote, name
+        self._repo, self._remote, self._history = repo, remote, history
         self._folder, self._kept, self._extra, self._report = folder, kept, extra, report
         self._state_path = folder / "ledger.json"
         self._store = Git.of_store(folder / "store", repo.worktree)
-        self._histories: dict[str, History] = {}
+        self._has_carried = False
         self._host_peer: Peer | None = None
         self.has_files = False  # whether the last run, even if it failed, brought the files here
 
     def close(self) -> None:
+        self._history.close()
         if self._host_peer:
             self._host_peer.shell.close()
 
@@ -66,7 +69,7 @@ class Sync:
 
         With `only_for_news`, the host is not looked at unless the remote has changed.
         """
-        self.has_files = False
+        self.has_files = self._has_carried = False
         with files.locked(self._folder):
             before = sync_state.load(self._state_path)
             news = self._news(before) if only_for_news else None
@@ -76,7 +79,7 @@ class Sync:
                 try:
                     view, news = news, None
                     if self._round(send, view):
-                        return self._state != before
+                        return self._state != before or self._has_carried
                 except (GitFailed, ScriptFailed):
                     # Most often a file or a ref changed under us, which a new look settles.
                     if remaining == _ROUNDS - 2:
@@ -88,25 +91,26 @@ class Sync:
 
     def save_other_worktrees(self) -> None:
         """Commit what only the remote's other worktrees hold. The next run brings it."""
-        self._remote.call("save_other_worktrees")
+        self._history.save_other_worktrees()
 
     def unreadable(self) -> list[str]:
         """The remote's paths that the last run had to skip, if nothing there has changed since."""
         return self._remote.call("left_out").decode(errors="replace").splitlines()
 
     def _news(self, known: SyncState | None) -> View | None:
-        folders = [".", *(known.submodules if known else [])]
         try:
-            view = parse_view(self._remote.call("survey", *folders))
+            view = parse_view(self._survey(known).wait())
+            moved = self._history.has_news()
         except ScriptFailed:
             return View()
-        if known is None or (view.identity, view.tree) != (known.identity, known.trees.remote):
-            return view
-        moved = any(
-            repo.present and repo.refs != known.repos.get(folder, Refs()).remote
-            for folder, repo in zip(folders, view.repos, strict=False)
+        is_same = known and (view.identity, view.tree) == (known.identity, known.trees.remote)
+        return None if is_same and not moved else view
+
+    def _survey(self, known: SyncState | None) -> Reply:
+        self._history.look_there(
+            known.submodules if known else [], sync_state.former_history(known)
         )
-        return view if moved else None
+        return self._remote.start("survey")
 
     def _round(self, send: bool, view: View | None) -> bool:
         """Returns whether the peers are in step."""
@@ -116,13 +120,10 @@ class Sync:
         if known is None or not (self._store.git_dir / "index").exists():
             known = self._start_over()
         self._state = known
-        folders = [".", *known.submodules]
         unscanned = view is not None and view.identity == known.identity
-        far = None if unscanned else self._remote.start("survey", *folders)
+        far = None if unscanned else self._survey(known)
+        host_has_moved = self._history.look_here()
         near = self._host.start(":" if unscanned else "snapshot")
-        histories = [history for folder in folders if (history := self._history(folder))]
-        for history in histories:
-            history.look()
         view = parse_view(far.wait()) if far else view
         assert view
         if view.identity != known.identity:
@@ -130,39 +131,33 @@ class Sync:
             self._report("The remote copy was gone, so it is being made again.")
             self._start_over()
             return False
-        repos = dict(zip(folders, view.repos, strict=False))
         if known.pending:
             receipt, trees = known.pending
             known.trees, known.pending = trees if view.applied == receipt else known.trees, None
             self._save()
-        if view.tree != known.trees.remote:
+        # What is held may have reached the trunk meanwhile.
+        if view.tree != known.trees.remote or (host_has_moved and self._history.state.held):
             near.wait()
-            self._pull_files(view, repos)
+            self._pull_files(view)
             unscanned = True
         self.has_files = True
         if unscanned:
             near = self._host.start("snapshot")
-        for history in histories:
-            repo, refs = repos[history.folder], known.repos.get(history.folder)
-            if repo.present and repo.refs != (refs.remote if refs else {}):
-                near.wait()
-                refs = known.repos.setdefault(history.folder, Refs())
-                try:
-                    history.pull(repo, refs, self._objections)
-                except (GitFailed, ScriptFailed):
-                    if send:  # this may last, as with a stale index.lock, and files need not wait
-                        self._push_files(parse_view(near.wait()).tree, [])
-                    raise
-                self._save()
-        if self._update_scope(histories, near):
+        if self._update_scope(near):
             return False
+        tree = parse_view(near.wait()).tree
         if send:
-            self._push(histories, repos, near)
-        near.wait()
-        return True
+            self._push_files(tree, self._history.send_first_commits())
+            self._tidy()
+        has_moved = self._history.carry(self._held(), send=send)
+        self._has_carried |= has_moved
+        if send and not has_moved:
+            return True
+        self._history.look_here()  # the session may have added an ignored file to git
+        return not self._update_scope(None)
 
-    def _pull_files(self, view: View, repos: dict[str, RepoView]) -> None:
-        known = self._state
+    def _pull_files(self, view: View) -> None:
+        known, review = self._state, self._history.review()
         tree, changes = self._settled_changes(view.tree)
         refill = []
         if any(change.new is None for change in changes) and looks_emptied(
@@ -171,16 +166,16 @@ class Sync:
             self._report("The remote copy was emptied. Nothing is deleted here; it is refilled.")
             refill = [change for change in changes if change.new is None]
             changes = [change for change in changes if change.new]
-            for folder in [folder for folder, repo in repos.items() if not repo.present]:
-                known.repos.pop(folder, None)
-        config = self._main.config
-        worktree = Worktree(
-            self._repo.worktree, self._folder, self._format, config.get("core.ignorecase") == "true"
-        )
+        # A protected file is judged against the host's version, however long it has been held.
+        held = {change.path: change for change in self._held()}
+        told = held.keys() - {change.path for change in changes}
+        changes = [c._replace(old=held.pop(c.path).old) if c.path in held else c for c in changes]
+        changes += held.values()
+        if protected := [change.path for change in changes if review.protects(change.path)]:
+            told |= review.ignored(protected)
         with self._store.blobs() as blobs:
-            merge = Merge(
-                self._store, blobs, worktree, self._protected_paths(), self._kept, self._report
-            )
+            worktree = self._history.worktree()
+            merge = Merge(blobs.read, worktree, review, self._kept, self._report, quiet=told)
             merge.take(changes)
         if merge.present:
             self._store.stage(merge.present.items(), self._null)
@@ -188,6 +183,13 @@ class Sync:
         host = tree if whole else self._edited(known.trees.host, merge.taken + refill)
         known.trees = Trees(host, tree)
         self._save()
+
+    def _held(self) -> list[Change]:
+        trees = self._state.trees
+        if not (changes := self._store.changes(trees.host, trees.remote)):
+            return []
+        review = self._history.review()
+        return [change for change in changes if review.protects(change.path)]
 
     def _settled_changes(self, tree: str) -> tuple[str, list[Change]]:
         """Half of an `rm -rf` cannot be told from an edit, so wait until the deleting stops."""
@@ -205,27 +207,14 @@ class Sync:
 
     def _fetch(self, tree: str) -> list[Change]:
         with TemporaryFile(dir=self._folder) as pack:
-            self._remote.fetch(["snapshots"], [tree], [self._state.trees.remote], pack)
+            self._remote.fetch(tree, self._state.trees.remote, pack)
             self._state.untidy_bytes += pack.tell()
             many = pack.tell() > 1 << 20
             self._store(*(("index-pack", "--stdin") if many else ("unpack-objects",)), input=pack)
         return self._store.changes(self._state.trees.remote, tree)
 
-    def _push(self, histories: list[History], repos: dict[str, RepoView], near: Reply) -> None:
+    def _tidy(self) -> None:
         known = self._state
-        ahead = []
-        for history in histories:
-            repo, refs = repos[history.folder], known.repos.get(history.folder, Refs())
-            removed = refs.branch and not repo.present
-            if history.is_ahead(refs) and not repo.busy and not removed:
-                ahead.append((history, repo, refs, history.send_objects(refs)))
-        # A new copy has just been sent most of its files, as commits.
-        sent = [f"{h.tip}^{{tree}}" for h, _, refs, _ in ahead if h is self._main and h.tip]
-        self._push_files(parse_view(near.wait()).tree, [] if known.repos else sent)
-        for history, repo, refs, wanted in ahead:
-            history.send_refs(wanted, repo, refs)
-            known.repos[history.folder] = refs
-            self._save()
         if known.untidy_bytes > _TIDY_BYTES:
             self._store("update-ref", "refs/remote-tree", known.trees.remote)
             self._host.call("tidy")
@@ -251,17 +240,17 @@ class Sync:
         known.trees, known.pending = after, None
         self._save()
 
-    def _update_scope(self, histories: list[History], near: Reply | None) -> bool:
+    def _update_scope(self, near: Reply | None) -> bool:
         """Returns whether the peers must be looked at again."""
         known, worktree = self._state, self._repo.worktree
         extra = scope.matches(worktree, self._extra)
-        rules = scope.ignore_rules(self._repo, self._main.config)
+        rules = scope.ignore_rules(self._repo, self._history.config)
         modules = str(Path(self._repo.git_dir, "modules").exists())
-        surveyed = files.digest(rules, modules, *(str(h.tip) for h in histories), *extra)
+        surveyed = files.digest(rules, modules, *self._history.tracking, *extra)
         if surveyed == known.surveyed:
             return False
         files.write_atomically(self._store.git_dir / "info/exclude", rules)
-        tracked, submodules = scope.tracked(self._main.git)
+        tracked, submodules = scope.tracked(self._history.git)
         forced = {*scope.ignored_among(self._store, tracked), *scope.files_below(worktree, extra)}
         listing = os.fsencode("".join(f"{path}\0" for path in sorted(forced)))
         extras = files.digest(rules, listing, *submodules)
@@ -272,7 +261,6 @@ class Sync:
             files.write_atomically(self._store.git_dir / "forced", listing)
             self._remote.shell.write(f"{self._remote.store}/forced", listing)
             self._remote.shell.write(f"{self._remote.store}/info/exclude", rules)
-            self._remote.start("share_ignore_rules")
         known.surveyed, known.extras, known.submodules = surveyed, extras, submodules
         self._save()
         return changed
@@ -282,15 +270,14 @@ class Sync:
         self._state_path.unlink(missing_ok=True)
         identity = os.urandom(8).hex()
         made = self._remote.start("make_copy", self._format, identity)
-        ignores_case = self._main.config.get("core.ignorecase", "false")
+        ignores_case = self._history.config.get("core.ignorecase", "false")
         self._host.call(
             "make_store", self._format, ignores_case, f"{self._repo.common_dir}/objects"
         )
         made.wait()
         empty = new_hash(self._format, b"tree 0\0").hexdigest()
         self._state = SyncState(identity=identity, trees=Trees(empty, empty))
-        self._main.look()
-        self._update_scope([self._main], None)
+        self._update_scope(None)
         return self._state
 
     def _start_over_if_damaged(self) -> None:
@@ -301,53 +288,17 @@ class Sync:
             if not whole or not self._store.succeeds("ls-files", "--unmerged"):
                 self._state_path.unlink()
 
-    def _protected_paths(self) -> ProtectedPaths:
-        rows = (row.partition("\t") for row in split(self._store("ls-files", "--stage", "-z")))
-        links = [path for about, _, path in rows if about.startswith(SYMLINK)]
-        paths = protected.paths(self._repo)
-        return ProtectedPaths(self._repo.worktree, paths, [*links, *paths])
-
-    def _objections(self, history: History, commit: str) -> list[str]:
-        """A commit may carry only those versions of protected files that the host already has."""
-        protected_paths, prefix = (
-            self._protected_paths(),
-            "" if history.folder == "." else f"{history.folder}/",
-        )
-        brought = history.entries_brought_by(commit)
-        suspect = {
-            (path, entry) for path, entry in brought if protected_paths.protects(prefix + path)
-        }
-        if suspect:
-            in_worktree = self._store.files(parse_view(self._host.call("snapshot")).tree)
-            suspect = {(p, entry) for p, entry in suspect if in_worktree.get(prefix + p) != entry}
-            for oid in set(history.refs.values()):
-                committed = history.git.files(oid)
-                suspect = {(p, e) for p, e in suspect if e is None or committed.get(p) != e}
-        return sorted({prefix + path for path, _ in suspect})
-
     def _edited(self, tree: str, changes: Sequence[Change]) -> str:
         index = self._folder / "scratch-index"
         with suppress(FileNotFoundError):
             os.unlink(f"{index}.lock")
-        scratch = Git.of_store(self._store.git_dir, self._repo.worktree, GIT_INDEX_FILE=str(index))
+        scratch = self._store.with_index(str(index))
         scratch("read-tree", tree)
         scratch.stage(((change.path, change.new) for change in changes), self._null)
         return scratch("write-tree")
 
-    def _history(self, folder: str) -> History | None:
-        repo = self._repo if folder == "." else scope.submodule(self._repo.worktree, folder)
-        if repo and (folder not in self._histories or self._histories[folder].repo != repo):
-            self._histories[folder] = History(folder, repo, self._remote, self._name, self._report)
-        return self._histories[folder] if repo else None
-
     def _save(self) -> None:
-        sync_state.save(self._state_path, self._state)
-
-    @property
-    def _main(self) -> History:
-        main = self._history(".")
-        assert main
-        return main
+        files.write_atomically(self._state_path, files.encoded(self._state))
 
     @property
     def _host(self) -> Peer:
@@ -358,7 +309,7 @@ class Sync:
 
     @property
     def _format(self) -> str:
-        return self._main.config.get("extensions.objectformat", "sha1")
+        return self._history.config.get("extensions.objectformat", "sha1")
 
     @property
     def _null(self) -> str:

@@ -1,24 +1,15 @@
 """One side of the sync: the functions of scripts/inside/sync.sh, and what they print."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from shlex import join, quote
+from dataclasses import dataclass
+from shlex import join
 from typing import IO
 
 from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError
 from spwn_env.scripts import assignments
 from spwn_env.transports.shell import Reply, Shell
-from spwn_env.workspaces.sync.git import PACK, revisions
-
-
-@dataclass
-class RepoView:
-    present: bool = False
-    busy: bool = False  # half-way through a merge or a rebase
-    current: str = ""  # the ref that is checked out; "HEAD" when detached
-    refs: dict[str, str] = field(default_factory=dict)
+from spwn_env.workspaces.git.command import PACK
 
 
 @dataclass
@@ -26,7 +17,6 @@ class View:
     identity: str = ""
     applied: str = ""
     tree: str = ""
-    repos: list[RepoView] = field(default_factory=list)
 
 
 class Peer:
@@ -42,17 +32,10 @@ class Peer:
     def start(self, *words: str) -> Reply:
         return self.shell.start(join(words))
 
-    def fetch(
-        self, git: Sequence[str], wanted: Sequence[str], known: Sequence[str], sink: IO[bytes]
-    ) -> None:
-        """Get a pack from `git`, leaving out as much of what is `known` as that peer knows too."""
-        still_there = join([*git, "cat-file", "--batch-check=^%(objectname)"])
-        self.shell.start(
-            f"{{ printf %s {quote(revisions(wanted, []))}\n"
-            f"printf %s {quote(revisions(known, []))} | {still_there} | sed '/ missing$/d'\n"
-            f"}} | {join([*git, *PACK])}",
-            sink=sink,
-        ).wait()
+    def fetch(self, tree: str, known: str, sink: IO[bytes]) -> None:
+        """Get a pack of a snapshot, less what a `known` one has, if that peer still knows it."""
+        script = f"{{ echo {tree}; ! snapshots cat-file -e {known} || echo ^{known}; }}"
+        self.shell.start(f"{script} | {join(['snapshots', *PACK])}", sink=sink).wait()
 
 
 def parse_view(text: bytes) -> View:
@@ -66,16 +49,6 @@ def parse_view(text: bytes) -> View:
                 view.applied = receipt
             case ["tree", tree]:
                 view.tree = _object_id(tree)
-            case ["repo"]:
-                view.repos.append(RepoView())
-            case ["present"] if view.repos:
-                view.repos[-1].present = True
-            case ["busy"] if view.repos:
-                view.repos[-1].busy = True
-            case ["ref", oid, name, *current] if view.repos and name != "refs/stash":
-                view.repos[-1].refs[name] = _object_id(oid)
-                if current:
-                    view.repos[-1].current = name
     return view
 
 

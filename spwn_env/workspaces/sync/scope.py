@@ -1,16 +1,16 @@
 """What is synced besides the files that git does not ignore: worked out on the host, for both."""
 
-import glob
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from spwn_env.errors import UsageError
-from spwn_env.model.repo import Repo, find_repo
-from spwn_env.workspaces.protected import is_in_worktree
-from spwn_env.workspaces.sync.git import GITLINK, Git, split
-from spwn_env.workspaces.sync.worktree import DRAFT_PREFIX
+from spwn_env.model.protected import is_in_worktree
+from spwn_env.model.repo import Repo
+from spwn_env.util import globs
+from spwn_env.workspaces.git.command import GITLINK, Git, split
+from spwn_env.workspaces.git.history import submodule
+from spwn_env.workspaces.worktree import DRAFT_PREFIX
 
 
 def ignore_rules(repo: Repo, config: Mapping[str, str]) -> bytes:
@@ -22,15 +22,6 @@ def ignore_rules(repo: Repo, config: Mapping[str, str]) -> bytes:
         with suppress(OSError):
             rules.append(path.read_bytes())
     return b"\n".join([*rules, f"{DRAFT_PREFIX}*\n".encode()])
-
-
-def submodule(worktree: str, folder: str) -> Repo | None:
-    """The repository checked out at `folder`. A symlink there could lead to any other."""
-    path = os.path.join(worktree, folder)
-    if is_in_worktree(folder) and os.path.realpath(path) == path and Path(path, ".git").exists():
-        with suppress(UsageError):
-            return find_repo(path)
-    return None
 
 
 def tracked(git: Git) -> tuple[list[str], list[str]]:
@@ -56,7 +47,7 @@ def ignored_among(store: Git, paths: Iterable[str]) -> list[str]:
 def matches(worktree: str, patterns: Iterable[str]) -> list[str]:
     """A pattern that matches nothing stands for a file that may yet appear."""
     found = (
-        glob.glob(pattern, root_dir=worktree, recursive=True, include_hidden=True) or [pattern]
+        list(globs.matches(worktree, pattern)) or [pattern]
         if not os.path.lexists(os.path.join(worktree, pattern))
         else [pattern]
         for pattern in patterns

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import msgspec
 
-from spwn_env.errors import SpwnEnvError
 from spwn_env.util import files
+from spwn_env.workspaces.git.state import Carried, HistoryState, View
 
 VERSION = 1
 
@@ -18,7 +18,7 @@ class Trees(msgspec.Struct, frozen=True):
 
 
 class Refs(msgspec.Struct):
-    """Each peer's refs, in one repository, when they were last looked at."""
+    """Each peer's refs, as the first release noted them."""
 
     branch: str = ""
     host: dict[str, str] = {}
@@ -39,14 +39,14 @@ class SyncState(msgspec.Struct, kw_only=True):
 
 
 def load(path: Path) -> SyncState | None:
-    try:
-        raw = msgspec.json.decode(path.read_bytes())
-        if raw["version"] > VERSION:
-            raise SpwnEnvError(f"{path} was written by a newer spwn-env.", "Upgrade spwn-env.")
-        return msgspec.convert(raw, SyncState)
-    except (FileNotFoundError, msgspec.MsgspecError, KeyError, TypeError, ValueError):
-        return None
+    return files.read_versioned(path, SyncState, VERSION)
 
 
-def save(path: Path, state: SyncState) -> None:
-    files.write_atomically(path, msgspec.json.encode(state))
+def former_history(state: SyncState | None) -> HistoryState:
+    """What the first release knew. A branch that only the session has then looks new."""
+    history = HistoryState()
+    for folder, refs in state.repos.items() if state else ():
+        remote = {ref: oid for ref, oid in refs.remote.items() if ref in refs.host}
+        ends = View(refs.branch, refs.host), View(refs.branch, remote)
+        history.repos[folder] = Carried(*ends, own={refs.branch})
+    return history

@@ -1,5 +1,6 @@
 """The `sync` workspace: the environment has a copy of the worktree, which we keep in step."""
 
+import os
 import re
 from contextlib import suppress
 from shlex import quote
@@ -11,6 +12,7 @@ from spwn_env.model.plan import Plan
 from spwn_env.providers.base import Keep, Observation, SyncProvider
 from spwn_env.transports.shell import Shell
 from spwn_env.util import process
+from spwn_env.workspaces.git import settings
 
 
 class SyncWorkspace(Workspace):
@@ -31,11 +33,16 @@ class SyncWorkspace(Workspace):
     def contribute(self, plan: Plan) -> None:
         plan.copy = paths = self.session.paths
         plan.worktree = paths.work
+        plan.command_env |= settings.variables(paths.root)
         self.place_mounts(plan, paths.work)
 
     def created(self, plan: Plan) -> None:
         from spwn_env.workspaces.sync.connection import Connection
 
+        repo, root = self.session.repo, self.session.paths.root
+        with Shell(self.provider.transport) as shell:
+            for name, text in settings.for_commands(repo, repo.git_settings(), root).items():
+                shell.write(f"{root}/{name}", os.fsencode(text))
         with Connection(self.provider) as connection:
             connection.forget_lost_files()
             connection.sync()
@@ -48,13 +55,12 @@ class SyncWorkspace(Workspace):
             made = paths and shell.run(f"[ ! -f {quote(paths.scripts)}/env.sh ] || echo yes")
         return seen if made else Observation("missing", f"is gone from {transport.name}")
 
-    def before_turn_commit(self) -> None:
+    def carry(self, by_host: bool = False) -> None:
         from spwn_env.workspaces.sync.connection import Connection, Gone
 
         if self.session.record.stage == "created" and self.provider.inspect().status == "running":
             with suppress(Gone), Connection(self.provider) as connection:
                 connection.sync()
-            notices.show(self.session)
 
     def save_work(self, keep: Keep) -> None:
         """End the session's processes, and sync a last time."""
@@ -79,6 +85,10 @@ class SyncWorkspace(Workspace):
     def remove(self, keep: Keep) -> None:
         self.provider.disconnect()
         if keep != "all" and self.session.state.paths:
+            from spwn_env.workspaces.git import history
+
+            history.release(self.session.repo, self.session.name, self.session.history_file)
+            self.session.history_file.unlink(missing_ok=True)
             self.session.state.paths = None
             self.session.save()
 

@@ -5,6 +5,7 @@ import subprocess
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -39,6 +40,16 @@ def plain_environment() -> dict[str, str]:
     }
 
 
+def safe_environment(config: Mapping[str, str]) -> dict[str, str]:
+    """With it, git runs none of the user's hooks, nor a filter that .gitattributes could name."""
+    off = {key: "" for key in config if key.startswith("filter.")}
+    off |= {"core.hooksPath": os.devnull, "core.fsmonitor": "", "submodule.recurse": "false"}
+    env = plain_environment() | {"GIT_CONFIG_COUNT": str(len(off))}
+    for number, (key, value) in enumerate(off.items()):
+        env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+    return env
+
+
 class Git:
     def __init__(self, git_dir: str | Path, worktree: str, **env: str) -> None:
         self.git_dir = Path(git_dir)
@@ -52,13 +63,10 @@ class Git:
 
     @classmethod
     def of_user(cls, git_dir: str, worktree: str, config: Mapping[str, str]) -> "Git":
-        """The user's repository, less its hooks and the filters that .gitattributes could name."""
-        off = {key: "" for key in config if key.startswith("filter.")}
-        off |= {"core.hooksPath": os.devnull, "core.fsmonitor": "", "submodule.recurse": "false"}
-        env = {"GIT_CONFIG_COUNT": str(len(off))}
-        for number, (key, value) in enumerate(off.items()):
-            env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
-        return cls(git_dir, worktree, **env)
+        return cls(git_dir, worktree, **safe_environment(config))
+
+    def with_index(self, index: str) -> "Git":
+        return Git(self.git_dir, self.worktree, **self._env | {"GIT_INDEX_FILE": index})
 
     def attempt(
         self, *args: str, input: str | IO[bytes] = "", sink: IO[bytes] | None = None
@@ -85,13 +93,24 @@ class Git:
         done = self.attempt(*args, input=input, sink=sink)
         if done.returncode:
             raise GitFailed(
-                f"The sync's `git {args[0]}` failed: {output.harmless(done.stderr).strip()}",
+                f"`git {args[0]}` failed: {output.harmless(done.stderr).strip()}",
                 "Fix that, then try again. Nothing is lost.",
             )
         return os.fsdecode(done.stdout or b"").removesuffix("\n")
 
     def succeeds(self, *args: str) -> bool:
         return self.attempt(*args).returncode == 0
+
+    def precedes(self, first: str, second: str) -> bool:
+        return self.succeeds("merge-base", "--is-ancestor", first, second)
+
+    @cached_property
+    def empty_tree(self) -> str:
+        return self("hash-object", "-t", "tree", "--stdin")
+
+    def entry(self, tree: str, path: str) -> Entry | None:
+        about = self.attempt("--literal-pathspecs", "ls-tree", tree, "--", path).stdout.split()
+        return Entry(about[0].decode(), about[2].decode()) if about else None
 
     def changes(self, old: str, new: str) -> list[Change]:
         return [] if old == new else parse_changes(self("diff-tree", "-r", "-z", old, new))
@@ -160,3 +179,22 @@ def parse_changes(raw: str) -> list[Change]:
         new = Entry(new_mode, new_oid) if int(new_mode) else None
         changes.append(Change(path, old, new))
     return changes
+
+
+def merge_texts(ours: bytes, base: bytes, theirs: bytes) -> bytes | None:
+    """Both sides' edits, unless they overlap."""
+    from tempfile import TemporaryDirectory
+
+    with TemporaryDirectory() as folder:
+        for name, content in (("ours", ours), ("base", base), ("theirs", theirs)):
+            Path(folder, name).write_bytes(content)
+        argv = [
+            process.require("git", "Install git."),
+            "merge-file",
+            "-p",
+            "ours",
+            "base",
+            "theirs",
+        ]
+        merged = process.run(argv, timeout=_SECONDS, env=plain_environment(), cwd=folder)
+    return None if merged.returncode else merged.stdout

@@ -1,21 +1,54 @@
-"""The paths of a worktree that the host later runs or trusts, which a session may not change."""
+"""The paths of a worktree that the host later runs or trusts. A session's changes to them wait."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from spwn_env.model.repo import Repo
+from spwn_env.util import files
 from spwn_env.util.files import fold
 
 # Protected whether or not they exist yet.
 FOLDERS = (".spwn", ".claude", ".wave", ".codex", ".gemini")
 FILES = (".mcp.json", "project.yaml")
+# In .claude, these are text for the model, like any other file of the repo.
+_ORDINARY = ("agents", "claude.md", "commands", "rules", "skills")
 
 
 def paths(repo: Repo, git_config: Mapping[str, str] | None = None) -> list[str]:
     """Files and folders, relative to the worktree."""
     config = repo.git_config() if git_config is None else git_config
     return [*FOLDERS, *FILES, *hook_folders(repo, config), *included_files(repo, config)]
+
+
+def hooks(repo: Repo, git_config: Mapping[str, str]) -> list[str]:
+    """Those that the host runs by itself, as soon as they are checked out."""
+    return [".spwn", *hook_folders(repo, git_config), *included_files(repo, git_config)]
+
+
+def coverable(repo: Repo, git_config: Mapping[str, str]) -> list[str]:
+    """The folders over which a private copy can be mounted."""
+    names = dict.fromkeys([*FOLDERS, *hook_folders(repo, git_config)])
+    paths = {name: Path(repo.worktree, name) for name in names}
+    return [
+        name
+        for name, path in paths.items()
+        if path.resolve() == path
+        and not (path.is_file() or path in home_folders())
+        and not any(name.startswith(f"{other}/") for other in names)
+    ]
+
+
+def nested_worktrees(repo: Repo) -> Iterator[Path]:
+    """The other worktrees, for a main checkout, in which hosts often keep them."""
+    for pointer in Path(repo.git_dir).glob("worktrees/*/gitdir"):
+        yield (pointer.parent / os.fsdecode(pointer.read_bytes()).rstrip("\n")).resolve().parent
+
+
+def home_folders() -> list[Path]:
+    """Ours and the agents'. They lie in the worktree when the home folder is itself a repo."""
+    ours = [files.state_dir(), files.cache_dir(), files.xdg_dir("XDG_CONFIG_HOME", ".config")]
+    return [*ours, *(Path.home() / name for name in FOLDERS)]
 
 
 def hook_folders(repo: Repo, git_config: Mapping[str, str]) -> list[str]:
@@ -58,7 +91,9 @@ class ProtectedPaths:
     def protects(self, path: str) -> bool:
         """A folder above a protected path counts, as a symlink in its place would redirect it."""
         parts = fold(path)
-        return any(parts[: len(other)] == other[: len(parts)] for other in self._protected)
+        is_ordinary = parts[0] == ".claude" and any(part in _ORDINARY for part in parts[1:2])
+        protected = self._protected - {(".claude",)} if is_ordinary else self._protected
+        return any(parts[: len(other)] == other[: len(parts)] for other in protected)
 
     def _follow(self, worktree: str, link: str) -> None:
         full = os.path.join(worktree, link)

@@ -1,13 +1,21 @@
-"""Bringing the remote's changes into the host's worktree, a path at a time, losing neither side."""
+"""Bringing a session's changes into the host's worktree, a path at a time, losing neither side."""
 
 import errno
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
+from spwn_env.model.protected import is_in_worktree
 from spwn_env.util import files
-from spwn_env.workspaces.protected import ProtectedPaths, is_in_worktree
-from spwn_env.workspaces.sync.git import GITLINK, SYMLINK, Blobs, Change, Entry, Git, GitFailed
-from spwn_env.workspaces.sync.worktree import Edited, Found, InTheWay, Worktree
+from spwn_env.workspaces.git.command import (
+    GITLINK,
+    SYMLINK,
+    Change,
+    Entry,
+    GitFailed,
+    merge_texts,
+)
+from spwn_env.workspaces.review import Review
+from spwn_env.workspaces.worktree import Edited, Found, InTheWay, Worktree
 
 
 def looks_emptied(before: Iterable[str], changes: list[Change]) -> bool:
@@ -23,15 +31,17 @@ def looks_emptied(before: Iterable[str], changes: list[Change]) -> bool:
 class Merge:
     def __init__(
         self,
-        store: Git,
-        blobs: Blobs,
+        read: Callable[[str], bytes],
         worktree: Worktree,
-        protected_paths: ProtectedPaths,
+        review: Review,
         kept: Path,
         report: Callable[[str], None],
+        *,
+        quiet: Collection[str] = (),
     ) -> None:
-        self._store, self._blobs, self._worktree = store, blobs, worktree
-        self._protected_paths, self._kept, self._report = protected_paths, kept, report
+        """`read` gives a blob's content. Nobody need hear that a path of `quiet` is held."""
+        self._read, self._worktree, self._review = read, worktree, review
+        self._kept, self._report, self._quiet = kept, report, quiet
         self.taken: list[Change] = []  # the changes that the host's files now account for
         self.present: dict[str, Entry] = {}  # files to sync from now on, even if ignored
 
@@ -57,7 +67,7 @@ class Merge:
             except Edited:
                 continue
             except InTheWay as obstacle:
-                if self._protected_paths.protects(change.path):
+                if self._review.protects(change.path):
                     return _PROTECTED
                 return self._keep_beside(change, obstacle.path)
             except OSError as error:
@@ -72,7 +82,8 @@ class Merge:
         path, old, new = change
         found = self._worktree.read(path)
         ours = found.entry if found else None
-        if ours != new and self._protected_paths.protects(path):
+        is_protected = ours != new and self._review.protects(path)
+        if is_protected and (ours != old or not self._review.allows(change)):
             return _PROTECTED
         if new is None:
             if found and ours == old:
@@ -81,7 +92,7 @@ class Merge:
                 self._report(f"Conflict: {path} was edited here and deleted there. It is kept.")
             return None
         if found is None or ours == old:
-            self._worktree.write(path, new.mode, self._blobs.read(new.oid), found)
+            self._worktree.write(path, new.mode, self._read(new.oid), found)
             if ours != old:
                 self._report(f"Conflict: {path} was deleted here and edited there. It is kept.")
         elif ours != new:
@@ -102,18 +113,14 @@ class Merge:
             return mode, ours.content
         if old is None:
             return None
-        theirs = self._blobs.read(new.oid)
+        theirs = self._read(new.oid)
         if ours.entry.oid == old.oid:
             return mode, theirs
         try:
-            versions = {"ours": ours.content, "base": self._blobs.read(old.oid), "theirs": theirs}
-        except GitFailed:
+            merged = merge_texts(ours.content, self._read(old.oid), theirs)
+        except (GitFailed, Edited):  # the old version is no longer to be had
             return None
-        paths = [self._store.git_dir / f"merge-{name}" for name in versions]
-        for path, content in zip(paths, versions.values(), strict=True):
-            path.write_bytes(content)
-        merged = self._store.attempt("merge-file", "-p", *map(str, paths))
-        return None if merged.returncode else (mode, merged.stdout)
+        return None if merged is None else (mode, merged)
 
     def _keep_beside(self, change: Change, obstacle: str) -> str | None:
         """The host's version keeps the name; the remote's gets one of its own."""
@@ -124,7 +131,7 @@ class Merge:
         try:
             found = self._worktree.read(beside)
             if found is None:
-                content = self._blobs.read(change.new.oid)
+                content = self._read(change.new.oid)
                 self._worktree.write(beside, change.new.mode, content, None)
             elif found.entry.oid != change.new.oid:
                 return self._keep_beside(change._replace(path=beside), beside)
@@ -135,14 +142,22 @@ class Merge:
         return None
 
     def _hold(self, change: Change, why: str) -> None:
-        if change.new is None:
-            self._report(f"Held back the deletion of {change.path}: {why}.")
-            return
-        readable = "".join(c if c.isascii() and c.isprintable() else "_" for c in change.path)
-        copy = self._kept / f"{change.new.oid[:7]}-{readable.replace('/', '_')[-150:]}"
-        files.private_dir(self._kept)
-        files.write_atomically(copy, self._blobs.read(change.new.oid))
-        self._report(f"Held back a change to {change.path}: {why}. The remote's version is {copy}.")
+        said = f"Held back the deletion of {change.path}: {why}."
+        if change.new:
+            copy = kept_copy(self._kept, change)
+            if not copy.exists():
+                files.private_dir(self._kept)
+                files.write_atomically(copy, self._read(change.new.oid))
+            said = f"Held back a change to {change.path}: {why}. The session's version is {copy}."
+        if change.path not in self._quiet:
+            self._report(f"{said} {self._review.remedy}" if why == _PROTECTED else said)
+
+
+def kept_copy(folder: Path, change: Change) -> Path:
+    """Where the content of a change that is held is kept."""
+    assert change.new
+    readable = "".join(c if c.isascii() and c.isprintable() else "_" for c in change.path)
+    return folder / f"{change.new.oid[:7]}-{readable.replace('/', '_')[-150:]}"
 
 
 _PROTECTED = "this machine runs or trusts that path"

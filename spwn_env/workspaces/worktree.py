@@ -1,4 +1,4 @@
-"""Reading and writing the host's files by paths that came from the remote.
+"""Reading and writing files on the host, by paths and in folders that a session has a say in.
 
 Every path is walked a folder at a time, from the worktree's root, and no symlink is followed.
 """
@@ -8,14 +8,15 @@ import hashlib
 import os
 import stat
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from spwn_env.workspaces.sync.git import EXECUTABLE, PLAIN, SYMLINK, Entry
+from spwn_env.workspaces.git.command import EXECUTABLE, PLAIN, SYMLINK, Entry
 
 DRAFT_PREFIX = ".spwn-env-draft-"
+_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # a pipe may have taken its place
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -43,6 +44,18 @@ class Worktree:
         self._object_format = object_format
         self._ignores_case = ignores_case
 
+    @classmethod
+    def of(cls, root: str, drafts: Path, config: Mapping[str, str]) -> "Worktree":
+        object_format = config.get("extensions.objectformat", "sha1")
+        return cls(root, drafts, object_format, config.get("core.ignorecase") == "true")
+
+    def entry(self, path: str) -> Entry | None:
+        """None for whatever is not a file or a link."""
+        with suppress(InTheWay, OSError):
+            if not os.path.isdir(full := f"{self._root}/{path}") or os.path.islink(full):
+                return found.entry if (found := self.read(path)) else None
+        return None
+
     def read(self, path: str) -> Found | None:
         try:
             with self._parent(path, create=False) as (folder, name):
@@ -53,8 +66,8 @@ class Worktree:
                     mode, content = SYMLINK, os.fsencode(os.readlink(name, dir_fd=folder))
                 elif stat.S_ISREG(status.st_mode):
                     mode = EXECUTABLE if status.st_mode & stat.S_IXUSR else PLAIN
-                    with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=folder), "rb") as f:
-                        content = f.read()
+                    with open(os.open(name, _FILE, dir_fd=folder), "rb") as file:
+                        content = file.read() or b""
                 elif stat.S_ISDIR(status.st_mode) and _remove_if_empty(folder, name):
                     return None
                 else:

@@ -1,0 +1,197 @@
+"""Keeping a bound session's git folder and protected folders in step with the host's.
+
+That takes Python and a shell inside, so a launcher first runs `Session.in_step`: a test that holds
+while none of the files that matter is newer than the test's own file.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from shlex import quote
+from typing import TYPE_CHECKING
+
+from spwn_env.errors import UsageError
+from spwn_env.model import protected
+from spwn_env.model.repo import find_repo
+from spwn_env.model.session import Session
+from spwn_env.model.spec import Mount
+from spwn_env.providers.base import BindProvider
+from spwn_env.util import files
+from spwn_env.workspaces.bind import private_files, private_git
+from spwn_env.workspaces.bind.private_files import PrivateFiles
+
+if TYPE_CHECKING:
+    from spwn_env.workspaces.review import Review
+
+_ROUNDS = 6
+
+
+def set_up(session: Session, *, same_kernel: bool) -> None:
+    """Before a new environment starts. What an earlier one left stays."""
+    repo, listed = session.repo, session.repo.git_settings()
+    config = {key: value for _, key, value in listed}
+    session.state.private_folders = protected.coverable(repo, config)
+    files.private_dir(session.private_files)
+    for name in session.state.private_folders:
+        private_files.make_folder(session, name)
+    if session.private_git.exists():
+        session.in_step.unlink(missing_ok=True)
+        return
+    copies = PrivateFiles(session, config)
+    with _noting(session, copies):
+        copies.run(_no_review, by_host=True)
+        private_git.create(session, listed, same_kernel=same_kernel)
+        for path in _paths(session, copies):
+            if path.startswith(f"{session.folder}/") and not path.endswith("/index"):
+                files.backdate(path)
+
+
+def carry(provider: BindProvider, *, by_host: bool = False, last: bool = False) -> None:
+    from spwn_env.transports.shell import ScriptFailed, Shell
+    from spwn_env.workspaces.git.command import GitFailed
+    from spwn_env.workspaces.git.history import History, Inside, submodules
+
+    session, system = provider.session, provider.system()
+    with files.locked(session.connection_lock), ExitStack() as opened:
+        _restore_pointer(session)
+        if not last and is_in_step(session):
+            return
+        if by_host and not provider.is_running():
+            return  # the command's own attempt revives it, and comes here again
+        shell = opened.enter_context(Shell(provider.transport))
+        shell.define(f"PATH={quote(system.login_env.get('PATH', os.defpath))}")
+        history = History.of(session, Inside(shell, session.repo.worktree))
+        opened.callback(history.close)
+        has_git = bool(shell.run("command -v git || :"))
+        if last and has_git:
+            history.save_other_worktrees()
+        copies = PrivateFiles(session, history.config)
+        for remaining in reversed(range(_ROUNDS)):
+            try:
+                with _noting(session, copies) as is_settled:
+                    if has_git:
+                        history.look_there(submodules(session.repo.worktree))
+                        history.has_news()
+                        history.look_here()
+                    moved = copies.run(history.review, by_host=by_host)
+                    moved |= has_git and history.carry(copies.held, send=not last)
+                    is_settled(not moved)
+                if last or not moved:
+                    return
+                time.sleep(0.005)  # a file's time has a few milliseconds' grain
+            except (GitFailed, ScriptFailed):  # most often a ref changed under us
+                if remaining < _ROUNDS - 3:
+                    raise
+
+
+def bring_home(provider: BindProvider, bare_mounts: Callable[[], list[Mount]]) -> None:
+    """Before the session's git folder is removed."""
+    session = provider.session
+    others = set(session.private_git.glob("worktrees/*")) - {private_git.entry_of(session)}
+    own = list(_git_paths(session.private_git, private_git.entry_of(session)))
+    if not session.private_git.exists() or not (others or _any_changed(session, own)):
+        return
+    find_repo(session.repo.worktree)
+    if not provider.is_running():
+        provider.run_bare(bare_mounts())
+    carry(provider, last=True)
+
+
+def is_in_step(session: Session) -> bool:
+    with suppress(FileNotFoundError):
+        paths = session.in_step.with_suffix(".paths").read_bytes().split(b"\0")
+        return not _any_changed(session, list(map(os.fsdecode, paths)))
+    return False
+
+
+def watched(session: Session) -> tuple[list[Path], list[Path]]:
+    repo, entry = session.repo, private_git.entry_of(session)
+    own = [session.private_git / "refs", entry / "HEAD", entry / "index", session.private_files]
+    branch = Path(repo.common_dir, "refs/heads", repo.branch or "HEAD")
+    hosts = [branch, *(Path(repo.git_dir, name) for name in ("HEAD", "index", "logs/HEAD"))]
+    shared = [Path(repo.common_dir, name) for name in ("refs", "reftable", "packed-refs", "config")]
+    for name in session.state.private_folders:
+        shared += (path for path in Path(repo.worktree, name).glob("*") if path.name != "worktrees")
+    return [*own, *hosts], shared
+
+
+@contextmanager
+def _noting(session: Session, copies: PrivateFiles) -> Iterator[Callable[[bool], None]]:
+    """Write the launcher's test, dated when the looking began, unless told that things moved."""
+    draft, verdicts = session.in_step.with_suffix(".draft"), [True]
+    draft.unlink(missing_ok=True)
+    draft.touch()
+    began = draft.stat().st_mtime_ns
+    yield verdicts.append
+    if not verdicts[-1]:
+        return
+    paths = list(_paths(session, copies))
+    there = dict.fromkeys(filter(os.path.exists, paths))
+    tests = [f'[ "$spwn_in_step" -nt {quote(path)} ]' for path in there]
+    tests += (f"[ ! -e {quote(path)} ]" for path in paths if path not in there)
+    tests += (f"[ -e {quote(path)} ]" for path in copies.exposed if path in there)
+    files.write_atomically(session.in_step.with_suffix(".paths"), "\0".join(paths))
+    draft.write_bytes(os.fsencode(" &&\n".join(tests)))
+    os.utime(draft, ns=(began, began))
+    draft.replace(session.in_step)
+
+
+def _paths(session: Session, copies: PrivateFiles) -> Iterator[str]:
+    repo = session.repo
+    yield from _git_paths(session.private_git, private_git.entry_of(session))
+    yield from _git_paths(Path(repo.common_dir), Path(repo.git_dir))
+    yield f"{repo.common_dir}/config"
+    yield from [f"{repo.worktree}/.git"] if repo.git_dir != repo.common_dir else []
+    yield from copies.paths()
+
+
+def _git_paths(common: Path, entry: Path) -> Iterator[str]:
+    """Git replaces a ref by a rename, which changes its folder's time."""
+    yield from (str(entry / name) for name in ("HEAD", "index", "MERGE_HEAD", "modules"))
+    yield str(common / "packed-refs")
+    for top in {common / "refs", common / "reftable", entry / "reftable"}:
+        yield from (parent for parent, _, _ in os.walk(top))
+    for parent, folders, names in os.walk(entry / "modules"):
+        if "HEAD" in names:
+            folders.clear()
+            yield from _git_paths(Path(parent), Path(parent))
+
+
+def _any_changed(session: Session, paths: list[str]) -> bool:
+    """By the time that no program can set."""
+    with suppress(FileNotFoundError):
+        since = session.in_step.stat()
+        for path in paths:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                found = os.lstat(path)
+                if found.st_mtime_ns >= since.st_mtime_ns or found.st_ctime_ns > since.st_ctime_ns:
+                    return True
+        return False
+    return True
+
+
+def _restore_pointer(session: Session) -> None:
+    """On a disk that ignores case, .GIT leads past the mount on the worktree's .git."""
+    repo = session.repo
+    pointer, entry = Path(repo.worktree, ".git"), Path(repo.git_dir)
+    if (
+        repo.git_dir == repo.common_dir
+        or not (entry / "gitdir").exists()
+        or not pointer.parent.exists()
+    ):
+        return
+    with suppress(UsageError):
+        if find_repo(repo.worktree).git_dir == repo.git_dir:
+            return
+    if (
+        entry / os.fsdecode((entry / "gitdir").read_bytes()).rstrip("\n")
+    ).resolve().parent == pointer.parent:
+        files.remove_tree(pointer)
+        files.write_atomically(pointer, f"gitdir: {repo.git_dir}\n", 0o644)
+        private_files.alert(session, f"{pointer} was changed, and has been put back")
+
+
+def _no_review() -> "Review":
+    raise AssertionError("a new copy holds no change of the session's")

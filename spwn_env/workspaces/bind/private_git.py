@@ -1,0 +1,116 @@
+"""A bound session's own git folder. It borrows the host's objects, and copies all else.
+
+It is written once, before anything runs in the session. After that only the session's own git
+touches it: the host's would run whatever its config names.
+"""
+
+import os
+from pathlib import Path
+
+from spwn_env import scripts
+from spwn_env.errors import SpwnEnvError
+from spwn_env.model.repo import Repo, Setting
+from spwn_env.model.session import Session
+from spwn_env.model.spec import Mount
+from spwn_env.util import files, process
+from spwn_env.workspaces.git import settings, state
+from spwn_env.workspaces.git.command import safe_environment
+from spwn_env.workspaces.git.state import DETACHED, Carried, HistoryState
+
+# git-lfs finds the host's files by itself, beside the borrowed objects.
+_BORROWED = "/run/spwn-env/git"
+
+
+def entry_of(session: Session) -> Path:
+    """The worktree's own part of the folder: its HEAD and its index."""
+    repo = session.repo
+    return Path(
+        os.path.normpath(session.private_git / os.path.relpath(repo.git_dir, repo.common_dir))
+    )
+
+
+def create(session: Session, listed: list[Setting], *, same_kernel: bool) -> None:
+    repo, config = session.repo, {key: value for _, key, value in listed}
+    stamp, look = settings.stamp(repo), _look(repo, config)
+    view, wanted = look.view, settings.of_repo(repo, listed, is_remote=False)
+    own = {"core.repositoryformatversion": ["0"], "core.bare": ["false"]}
+    if (object_format := config.get("extensions.objectformat", "sha1")) != "sha1":
+        own |= {"core.repositoryformatversion": ["1"], "extensions.objectformat": [object_format]}
+    if not same_kernel:  # a VM gives the files other inodes and owners than the index has
+        own |= {"core.checkstat": ["minimal"], "core.trustctime": ["false"]}
+    refs = sorted((os.fsencode(ref), oid) for ref, oid in view.refs.items() if ref != DETACHED)
+    entry = os.path.relpath(repo.git_dir, repo.common_dir)
+    head = view.tip if view.head == DETACHED else f"ref: {view.head}"
+    texts: dict[str, str | bytes] = {
+        "config": settings.text(wanted | own),
+        "packed-refs": b"".join(b"%s %s\n" % (oid.encode(), ref) for ref, oid in refs),
+        "objects/info/alternates": f"{_BORROWED}/objects\n",
+        "spwn-env": "",
+        **{link: f"ref: {ref}\n" for link, ref in look.links.items()},
+        **{f"{entry}/{name}": Path(repo.git_dir, name).read_bytes() for name in view.files},
+    }
+    if entry != ".":
+        # So git refuses to check out the main checkout's branch, as it does on the host.
+        is_known = os.fsdecode(repo.main_head).removeprefix("ref: ").strip() in view.refs
+        texts["HEAD"] = repo.main_head if is_known else "ref: refs/heads/spwn-env-none\n"
+        texts[f"{entry}/commondir"] = "../..\n"
+        texts[f"{entry}/gitdir"] = f"{repo.worktree}/.git\n"
+    texts[f"{entry}/HEAD"] = f"{head}\n"
+    contents = {name: (os.fsencode(text), 0o644) for name, text in texts.items()}
+    for name, content in settings.repo_files(repo, config).items():
+        contents[f"{entry}/{name}" if name == "info/sparse-checkout" else name] = content
+
+    draft = session.private_git.with_name("draft")
+    files.remove_tree(draft)
+    for name in ("refs/heads", "refs/tags", "hooks", "objects/pack"):
+        os.makedirs(draft / name)
+    for name, (data, mode) in contents.items():
+        os.makedirs((draft / name).parent, exist_ok=True)
+        with open(os.open(draft / name, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
+            file.write(data)
+    for index in (*Path(repo.git_dir).glob("sharedindex.*"), Path(repo.git_dir, "index")):
+        if index.exists():  # with its time, by which git knows which entries to doubt
+            status = index.stat()
+            (copy := draft / entry / index.name).write_bytes(index.read_bytes())
+            os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+    carried = Carried(view, view, {view.head}, settings.digests(wanted), stamp)
+    files.write_atomically(session.history_file, files.encoded(HistoryState(repos={".": carried})))
+    draft.rename(session.private_git)
+
+
+def mounts(session: Session) -> list[Mount]:
+    repo = session.repo
+    found = [Mount(str(session.private_git), repo.common_dir)]
+    for name in ("objects", "lfs"):
+        if os.path.isdir(path := os.path.join(repo.common_dir, name)):
+            found.append(Mount(os.path.realpath(path), f"{_BORROWED}/{name}", read_only=True))
+    found += (Mount(path, path, read_only=True) for path in _lenders(f"{repo.common_dir}/objects"))
+    if os.path.isfile(pointer := f"{repo.worktree}/.git"):
+        own = session.scripts_dir / "git-pointer"  # absolute, which any git understands
+        if not own.exists():
+            files.write_atomically(own, f"gitdir: {repo.git_dir}\n", 0o644)
+        found.append(Mount(str(own), pointer, read_only=True))
+    return found
+
+
+def _lenders(objects: str, depth: int = 5) -> list[str]:
+    """The folders from which the host's repository itself borrows, as after `clone --reference`."""
+    listing = Path(objects, "info/alternates")
+    lines = os.fsdecode(listing.read_bytes()).splitlines() if depth and listing.exists() else []
+    paths = [
+        os.path.normpath(line) for line in lines if os.path.isabs(line) and os.path.isdir(line)
+    ]
+    return [*paths, *(more for path in paths for more in _lenders(path, depth - 1))]
+
+
+def _look(repo: Repo, config: dict[str, str]) -> state.Look:
+    functions = scripts.source("inside/history.sh")
+    script = f"set -e\n{scripts.assignments(gitdir=repo.git_dir)}{functions}look"
+    env = safe_environment(config)
+    done = process.run(["/bin/sh", "-c", script], timeout=300, env=env, cwd=repo.worktree)
+    if done.returncode or not done.stdout:
+        raise SpwnEnvError(
+            f"git cannot read {repo.worktree}: {os.fsdecode(done.stderr).strip()}",
+            "Make `git status` work there, then try again.",
+        )
+    return state.parse(done.stdout)

@@ -1,0 +1,210 @@
+"""A bound worktree, with a git folder and protected folders that are the session's own.
+
+After each turn the host runs git and hooks in this folder, so whatever steers them is code on the
+host. docs/security.md lists what is still open.
+"""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from shlex import quote
+
+from spwn_env.environment import Workspace
+from spwn_env.errors import FAILURES, SpwnEnvError, explain
+from spwn_env.model import notices, protected
+from spwn_env.model.plan import Plan
+from spwn_env.model.session import PORTABLE_WORKTREE, RUN_INSIDE, SCRIPTS_INSIDE, all_sessions
+from spwn_env.model.spec import Mount
+from spwn_env.providers.base import BindProvider, Keep, Observation
+from spwn_env.util import files, output
+
+
+class BindWorkspace(Workspace):
+    provider: BindProvider
+
+    def prepare(self) -> None:
+        session, state = self.session, self.session.state
+        state.has_private_git = self.environment.support.isolates and self.spec.git == "private"
+        state.private_folders, state.guards = [], None
+        if not state.has_private_git:
+            return
+        from spwn_env.workspaces.bind import carrying
+
+        with files.locked(session.connection_lock):
+            carrying.set_up(session, same_kernel=self.provider.machine.same_kernel)
+
+    def contribute(self, plan: Plan) -> None:
+        if not self.environment.support.isolates:
+            return
+        from spwn_env.workspaces.git import settings
+
+        session, repo = self.session, self.session.repo
+        listed = repo.git_settings()
+        session.install_scripts(settings.for_commands(repo, listed, SCRIPTS_INSIDE, plan.outputs))
+        plan.command_env |= settings.variables(SCRIPTS_INSIDE)
+        if not session.worktree_link.is_symlink():
+            with suppress(FileNotFoundError):
+                session.worktree_link.rmdir()  # a cached setup's mount point
+            session.worktree_link.symlink_to(repo.worktree)
+        for path in (os.path.join(repo.worktree, name) for name in plan.outputs):
+            if os.path.realpath(path) != path or os.path.isfile(path):
+                raise SpwnEnvError(
+                    f"{path} is not a plain folder, and setup fills it.", "Remove it."
+                )
+            os.makedirs(path, exist_ok=True)
+
+        plan.worktree = PORTABLE_WORKTREE
+        self.place_mounts(plan, repo.worktree)
+        plan.mount(
+            Mount(repo.worktree, repo.worktree),
+            Mount(str(session.scripts_dir), SCRIPTS_INSIDE, read_only=True),
+            Mount(str(session.run_dir), RUN_INSIDE),
+        )
+        if session.state.has_private_git:
+            self._add_private_mounts(plan)
+        else:  # asked for, or made by the first release
+            plan.command_env |= settings.overrides(repo, SCRIPTS_INSIDE)
+            plan.mount(Mount(repo.common_dir, repo.common_dir))
+        covered = [*session.state.private_folders, *plan.outputs]
+        session.state.empty_folders = sorted({*session.state.empty_folders, *plan.outputs})
+        session.state.mount_points = self._mount_point_ids(covered)
+        session.state.folders = self._folder_ids()
+
+    def inspect(self, seen: Observation) -> Observation:
+        was, has_worktree = self.session.state.folders, os.path.isdir(self.session.repo.worktree)
+        if was and was != self._folder_ids() and has_worktree and seen.status != "missing":
+            return Observation("stopped", "had a folder that was deleted and made again", True)
+        return seen
+
+    def refresh(self) -> str | None:
+        if not (dead := self._dead_folders()):
+            return None
+        if not self.provider.restarts_unnoticed:
+            return self.restart_for(dead[0])
+        self.provider.start(self.environment.plan, restart=True)
+        self.session.save()
+        return None
+
+    def conditions(self) -> Iterator[str]:
+        if self._dead_folders():
+            yield "false"
+        worktree, stamp = self.session.repo.worktree, '"$spwn_folder/record.json"'
+        for name in self.session.state.mount_points:
+            path = quote(f"{worktree}/{name}")
+            is_ours = name in self.session.state.private_folders
+            yield (
+                f"[ -e {path}/.spwn-env ]"
+                if is_ours
+                else f"[ -e {path} ] && ! [ {path} -nt {stamp} ]"
+            )
+
+    def watched(self) -> tuple[list[Path], list[Path]]:
+        if not self.session.state.has_private_git:
+            return [], []
+        from spwn_env.workspaces.bind import carrying
+
+        return carrying.watched(self.session)
+
+    def carry(self, by_host: bool = False) -> None:
+        if self.session.state.has_private_git:
+            from spwn_env.workspaces.bind import carrying
+
+            carrying.carry(self.provider, by_host=by_host)
+
+    def save_work(self, keep: Keep) -> None:
+        """The files are on the host already. The session's git folder outlives a rebuild."""
+        session = self.session
+        if not session.state.has_private_git or keep == "all":
+            return
+        from spwn_env.workspaces.bind import carrying
+
+        try:
+            carrying.bring_home(self.provider, self._bare_mounts)
+        except FAILURES as error:
+            kept = files.private_dir(session.kept_dir) / f"git-{time.time_ns()}"
+            with suppress(FileNotFoundError):
+                session.private_git.rename(kept)
+                output.warn(f"{explain(error).cause}\nCommits that are not here are in {kept}.")
+        notices.show(session)
+
+    def remove(self, keep: Keep) -> None:
+        session, state = self.session, self.session.state
+        if keep == "all":
+            return
+        if state.has_private_git:
+            from spwn_env.workspaces.git import history
+
+            history.release(session.repo, session.name, session.history_file)
+        session.history_file.unlink(missing_ok=True)
+        files.remove_tree(session.private_git.parent)
+        if self._has_other_sessions():  # removing a folder would end their mount on it
+            return
+        from spwn_env.workspaces.bind import private_files
+
+        for name in state.private_folders:
+            private_files.remove_folder(session, name)
+        for name in state.empty_folders:
+            with suppress(OSError):
+                os.rmdir(os.path.join(session.repo.worktree, name))
+
+    def _add_private_mounts(self, plan: Plan) -> None:
+        from spwn_env.workspaces.bind import private_files, private_git
+
+        session, repo = self.session, self.session.repo
+        # Empty folders stand for what is around the worktree, where `git worktree add` may write.
+        around = {os.path.dirname(repo.worktree): session.private_main.with_name("parent")}
+        for target, source in (around | {repo.main: session.private_main}).items():
+            is_needed = Path(plan.system.home).is_relative_to(target) or target.count("/") < 2
+            is_taken = any(Path(target).is_relative_to(m.target) for m in plan.mounts)
+            if not (is_needed or is_taken) and os.access(target, os.W_OK):
+                plan.mount(Mount(str(files.private_dir(source)), target))
+        plan.mount(*private_git.mounts(session))
+        for name in session.state.private_folders:
+            private_files.make_folder(session, name)
+            # A mount point cannot be renamed, but a plain folder above it could.
+            above = (f"{repo.worktree}/{folder}" for folder in Path(name).parents[:-1])
+            plan.mount(*(Mount(path, path) for path in above))
+            plan.mount(Mount(str(session.private_files / name), f"{repo.worktree}/{name}"))
+        covered = [Path(repo.worktree, name) for name in session.state.private_folders]
+        for path in (*protected.home_folders(), *protected.nested_worktrees(repo)):
+            is_exposed = path.is_relative_to(repo.worktree) and path.exists()
+            if is_exposed and not any(map(path.is_relative_to, covered)):
+                plan.mount(Mount(str(path), str(path), read_only=True))
+
+    def _bare_mounts(self) -> list[Mount]:
+        from spwn_env.workspaces.bind import private_git
+
+        worktree = self.session.repo.worktree
+        return [Mount(worktree, worktree), *private_git.mounts(self.session)]
+
+    def _dead_folders(self) -> list[str]:
+        """A mount ends when the host deletes its source, or the folder that it covers."""
+        state, worktree = self.session.state, self.session.repo.worktree
+        now = self._mount_point_ids(state.mount_points)
+        dead = [
+            f"{worktree}/{name}" for name, was in state.mount_points.items() if now[name] != was
+        ]
+        repo = self.session.repo
+        inner = (f"{worktree}/", f"{repo.common_dir}/")  # such as another session's worktree
+        sources = ((path, was) for path, was in state.sources.items() if not path.startswith(inner))
+        return dead + [
+            path for path, was in sources if was and files.folder_id(path) not in (0, was)
+        ]
+
+    def _mount_point_ids(self, names: "Mapping[str, int] | list[str]") -> dict[str, int]:
+        return {name: files.folder_id(f"{self.session.repo.worktree}/{name}") for name in names}
+
+    def _folder_ids(self) -> list[int]:
+        session = self.session
+        folders = (session.repo.worktree, session.run_dir, session.scripts_dir)
+        return list(filter(None, map(files.folder_id, map(str, folders))))
+
+    def _has_other_sessions(self) -> bool:
+        for other in all_sessions():
+            with suppress(OSError):
+                is_here = os.readlink(other.worktree_link) == self.session.repo.worktree
+                if is_here and other.folder.name != self.session.folder.name:
+                    return True
+        return False

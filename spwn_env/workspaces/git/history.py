@@ -1,0 +1,328 @@
+"""Keeping a session's repositories in step with the host's: the worktree's, and its submodules'."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+from shlex import join, quote
+from tempfile import TemporaryFile
+from typing import NamedTuple
+
+from spwn_env import scripts
+from spwn_env.errors import UsageError
+from spwn_env.model import notices
+from spwn_env.model.protected import is_in_worktree
+from spwn_env.model.repo import Repo, find_repo
+from spwn_env.model.session import Session
+from spwn_env.transports.local import LocalTransport
+from spwn_env.transports.shell import Shell
+from spwn_env.util import files, process
+from spwn_env.workspaces.git import settings, state
+from spwn_env.workspaces.git.carry import Carry
+from spwn_env.workspaces.git.command import SYMLINK, Change, Git, safe_environment, split
+from spwn_env.workspaces.git.repository import Repository
+from spwn_env.workspaces.git.state import Carried, HistoryState, Look, View
+from spwn_env.workspaces.review import Review
+from spwn_env.workspaces.worktree import Worktree
+
+
+class Inside(NamedTuple):
+    """Where the session has the worktree."""
+
+    shell: Shell
+    worktree: str
+    store: str = ""  # of the file sync; empty if the files are the host's own
+
+
+class _Pair(NamedTuple):
+    repo: Repo
+    git: Git
+    host: Repository
+    session: Repository
+
+
+class History:
+    """Under a lock: `look_there`, `look_here`, whatever brings the files into step, then `carry`.
+
+    In that order no commit overtakes its files, which the host's next commit would revert.
+    """
+
+    def __init__(
+        self,
+        repo: Repo,
+        inside: Inside,
+        *,
+        name: str,
+        path: Path,
+        base: str,
+        remedy: str,
+        report: Callable[[str], None],
+    ) -> None:
+        """`path` is for our state. `remedy` tells the user how to accept what is held."""
+        self._repo, self._inside, self._name, self._path = repo, inside, name, path
+        self._base, self._remedy, self._report = base, remedy, report
+        self._pairs: dict[str, _Pair] = {}
+        self._there: dict[str, Callable[[], Look]] = {}
+        self._here: dict[str, Look] = {}
+        self.state = HistoryState()
+        self.config = repo.git_config()
+        inside.shell.define(scripts.source("inside/history.sh"))
+
+    @classmethod
+    def of(cls, session: Session, inside: Inside) -> "History":
+        return cls(
+            session.repo,
+            inside,
+            name=session.name,
+            path=session.history_file,
+            base=session.record.request.base or "",
+            remedy=f"To review it: spwn-env accept {quote(session.id)}",
+            report=partial(notices.post, session),
+        )
+
+    def close(self) -> None:
+        if "_host_shell" in vars(self):
+            self._host_shell.close()
+
+    @property
+    def git(self) -> Git:
+        return self._pair(".").git
+
+    @property
+    def tracking(self) -> list[str]:
+        """It changes with the set of files that the host's git tracks."""
+        looks = self._here.values()
+        added = (path for look in looks for path, was in look.committed.items() if not was)
+        return [*(look.view.tip for look in looks), *added]
+
+    def worktree(self, root: str = "") -> Worktree:
+        return Worktree.of(root or self._repo.worktree, self._path.parent, self.config)
+
+    def review(self) -> Review:
+        def links() -> Iterable[str]:
+            rows = (row.partition("\t") for row in split(self.git("ls-files", "--stage", "-z")))
+            return (path for about, _, path in rows if about.startswith(SYMLINK))
+
+        own = self.state.repos.setdefault(".", Carried()).own
+        about = (self._repo, self.git, self.config, self.worktree())
+        return Review(*about, links=links, base=self._base, own=own, remedy=self._remedy)
+
+    def look_there(self, submodules: Sequence[str], former: HistoryState | None = None) -> None:
+        """It does not wait for the answer. `former` serves if there is no state yet."""
+        self.state = state.load(self._path) or former or HistoryState()
+        folders = [".", *(folder for folder in submodules if self._is_ours(folder))]
+        self._there = {folder: self._pair(folder).session.start_look() for folder in folders}
+
+    def has_news(self) -> bool:
+        known = self.state.repos
+        return any(
+            look().view != known.get(folder, Carried()).session
+            for folder, look in self._there.items()
+        )
+
+    def look_here(self) -> bool:
+        """Returns whether the host has changed."""
+        self._here = {folder: self._pair(folder).host.start_look()() for folder in self._there}
+        known = self.state.repos
+        return any(look.view != known.get(f, Carried()).host for f, look in self._here.items())
+
+    def send_first_commits(self) -> list[str]:
+        """For a new copy. Returns the trees that it now has, which hold most of its files."""
+        if self._there["."]().is_ours or not (tip := self._here["."].view.tip):
+            return []
+        self._set_up(".")
+        self._send(".", {tip}, set())
+        return [f"{tip}^{{tree}}"]
+
+    def carry(self, held: Sequence[Change], *, send: bool = True) -> bool:
+        """`held` are the session's changes to files that wait. Returns whether anything moved."""
+        before = files.encoded(self.state)
+        try:
+            for folder in reversed(self._there):  # a submodule's commits before what names them
+                self._carry(folder, held, send)
+        finally:
+            if (after := files.encoded(self.state)) != before or not self._path.exists():
+                files.write_atomically(self._path, after)
+        return after != before
+
+    def save_other_worktrees(self) -> None:
+        """Commit what only the session's other worktrees hold. The next `carry` brings it."""
+        self._pair(".").session.run("save_other_worktrees")
+
+    def forget(self) -> None:
+        """The session's repositories are gone."""
+        self._path.unlink(missing_ok=True)
+        self.state = HistoryState()
+
+    def _carry(self, folder: str, held: Sequence[Change], send: bool) -> None:
+        pair, here, there = self._pair(folder), self._here[folder], self._there[folder]()
+        known = self.state.repos.setdefault(folder, Carried())
+        if known.settings_stamp and not there.is_ours and there.view.head:
+            known = self.state.repos[folder] = Carried(own=known.own)  # it was made anew
+        elif not there.view.head:
+            if not send or (folder != "." and known.session.head and self._inside.store):
+                return
+            known = self.state.repos[folder] = Carried(own=known.own)
+        if send and known.settings_stamp != settings.stamp(pair.repo):
+            self._set_up(folder)
+            there = there if there.view.head else pair.session.start_look()()
+        is_main = folder == "."
+        is_level = (here.view, there.view) == (known.host, known.session)
+        if is_level and not (is_main and list(held) != self.state.held):
+            return
+        if not self._inside.store:  # there, the main checkout is an empty folder
+            others = there.in_other_worktrees.items()
+            there.in_other_worktrees = {r: path for r, path in others if path != pair.repo.main}
+        carry = Carry(
+            pair.git,
+            (pair.host, pair.session),
+            (here, there),
+            known,
+            name=self._name,
+            worktree=self.worktree(pair.repo.worktree),
+            review=self.review() if is_main else None,
+            report=self._report,
+        )
+        carry.decide(self._is_sent if self._is_partial else lambda ref: True)
+        carry.update_host(
+            self._shield(held, carry.host) if is_main else "", aliases=bool(self._inside.store)
+        )
+        if is_main:
+            self.state.held = list(held)
+        if send:
+            self._send(folder, *carry.objects_for_session())
+            store = self._inside.store
+            carry.update_session(f"{store}/index" if store and is_main else "")
+            carry.note()
+
+    def _shield(self, held: Sequence[Change], host: View) -> str:
+        """The host's file is older than its commit, and `git add -A` must not commit that."""
+        if not (held or self.state.held):
+            return ""
+        staged = {state.unquoted(path): entries for path, entries in host.staged.items()}
+        deleted = (change.path for change in held if change.new is None)
+        untracked = [p for p in deleted if not staged.get(p, self.git.entry(host.tip, p))]
+        exclude(self._repo, self._name, untracked)
+        flags = {change.path: "--no-skip-worktree" for change in self.state.held}
+        flags |= {change.path: "--skip-worktree" for change in held}
+        marks = (
+            join(["in_repo", "update-index", flag, "--", path]) for path, flag in flags.items()
+        )
+        return "\n".join(f"{mark} 2>/dev/null || :" for mark in marks)
+
+    def _send(self, folder: str, wanted: set[str], have: set[str]) -> None:
+        pair = self._pair(folder)
+        if not (lacking := pair.session.lacks(wanted - {""})):
+            return
+        # A partial clone would have to download all of its past in order to send it.
+        starts = [oid for oid in lacking if self._is_partial and not have and folder == "."]
+        starts = [oid for oid in starts if oid in self._here["."].view.refs.values()]
+        with TemporaryFile(dir=self._path.parent) as pack:
+            limits = [*(f"--shallow {oid}" for oid in starts), *(f"^{oid}" for oid in have)]
+            pair.host.pack([*lacking, *limits], pack)
+            pair.session.add_shallow(starts)
+            pair.session.receive(pack)
+
+    def _set_up(self, folder: str) -> None:
+        """Make the repository, or give it the settings that the host has changed since."""
+        pair, known = self._pair(folder), self.state.repos.setdefault(folder, Carried())
+        stamp, listed = settings.stamp(pair.repo), pair.repo.git_settings()
+        if folder == ".":
+            self.config = {key: value for _, key, value in listed}
+        wanted = settings.of_repo(pair.repo, listed, is_remote=bool(self._inside.store))
+        digests = settings.digests(wanted)
+        script = [join(["make_repo", self.config.get("extensions.objectformat", "sha1")])]
+        for key, _ in sorted(digests.items() ^ known.settings.items()):
+            script.append(join(["in_repo", "config", "--unset-all", "--", key]) + " || :")
+            script += (
+                join(["in_repo", "config", "--add", "--", key, v]) for v in wanted.get(key, ())
+            )
+        if self._inside.store and folder != ".":
+            self._inside.shell.run(f"mkdir -p {quote(f'{self._inside.worktree}/{folder}')}")
+        pair.session.run("\n".join(script))
+        for name, (content, mode) in settings.repo_files(pair.repo, self.config).items():
+            if name == "shallow":
+                pair.session.add_shallow(content.decode().split())
+            elif not known.settings_stamp:
+                pair.session.run(join(["put_file", name, f"{mode:o}"]), content)
+        known.settings, known.settings_stamp = digests, stamp
+
+    def _is_sent(self, ref: str) -> bool:
+        names = (self._base, "main", "master")
+        return ref == self._here["."].view.head or ref in (f"refs/heads/{name}" for name in names)
+
+    @property
+    def _is_partial(self) -> bool:
+        return bool(self._inside.store) and any(key.endswith(".promisor") for key in self.config)
+
+    def _is_ours(self, folder: str) -> bool:
+        """Where the files are shared, the session can write a submodule's .git."""
+        found = submodule(self._repo.worktree, folder)
+        modules = f"{self._repo.git_dir}/modules/"
+        return bool(found and (self._inside.store or found.git_dir.startswith(modules)))
+
+    def _pair(self, folder: str) -> _Pair:
+        if folder not in self._pairs:
+            repo = self._repo if folder == "." else find_repo(Path(self._repo.worktree, folder))
+            shell, worktree, store = self._inside
+            git_dir, borrows = (".git", f"{store}/history") if store else (repo.git_dir, "")
+            self._pairs[folder] = _Pair(
+                repo,
+                Git.of_user(repo.git_dir, repo.worktree, self.config),
+                Repository(self._host_shell, repo.worktree, repo.git_dir),
+                Repository(shell, os.path.normpath(f"{worktree}/{folder}"), git_dir, borrows),
+            )
+        return self._pairs[folder]
+
+    @cached_property
+    def _host_shell(self) -> Shell:
+        shell = Shell(LocalTransport(), safe_environment(self.config))
+        shell.define(scripts.source("inside/history.sh"))
+        return shell
+
+
+def submodule(worktree: str, folder: str) -> Repo | None:
+    """The repository checked out at `folder`. A symlink there could lead to any other."""
+    path = os.path.join(worktree, folder)
+    if is_in_worktree(folder) and os.path.realpath(path) == path and Path(path, ".git").exists():
+        with suppress(UsageError):
+            return find_repo(path)
+    return None
+
+
+def submodules(worktree: str) -> list[str]:
+    """The folders of those that are checked out, at any depth."""
+    if not os.path.isfile(listing := os.path.join(worktree, ".gitmodules")):
+        return []
+    git = [process.require("git", "Install git."), "config", "--no-includes", "-z", "--file"]
+    asked = [*git, listing, "--get-regexp", r"^submodule\..*\.path$"]
+    rows = split(os.fsdecode(process.run(asked, timeout=10, cwd="/").stdout))
+    folders = [f for row in rows if submodule(worktree, f := row.partition("\n")[2])]
+    return [*folders, *(f"{f}/{inner}" for f in folders for inner in submodules(f"{worktree}/{f}"))]
+
+
+def exclude(repo: Repo, name: str, paths: Sequence[str]) -> None:
+    """Have the host's git ignore these files, whose deletion is held, in place of the last ones."""
+    path, mark = Path(repo.common_dir, "info/exclude"), f"# held for {name}\n"
+    with files.locked(files.state_dir() / "exclude"):
+        old = os.fsdecode(path.read_bytes()) if path.exists() else ""
+        new = re.sub(f"{re.escape(mark)}.*\n", "", old)
+        new += "\n" if paths and new and not new.endswith("\n") else ""
+        new += "".join(f"{mark}{settings.pattern(each)}\n" for each in paths if "\n" not in each)
+        if new != old:
+            path.parent.mkdir(exist_ok=True)
+            files.write_atomically(path, new, 0o644)
+
+
+def release(repo: Repo, name: str, path: Path) -> None:
+    """The session has ended: the host's git sees a held file again, unless that would
+    turn a committed change into a revert."""
+    known = state.load(path)
+    if known and known.held and os.path.isdir(repo.git_dir):
+        exclude(repo, name, [])
+        git = Git.of_user(repo.git_dir, repo.worktree, repo.git_config())
+        for change in known.held:
+            if git.entry("HEAD", change.path) == change.old:
+                git.attempt("update-index", "--no-skip-worktree", "--", change.path)

@@ -1,0 +1,108 @@
+"""One end's repository: the functions of history.sh, over a shell."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from shlex import join, quote
+from typing import IO
+
+from spwn_env import scripts
+from spwn_env.transports.shell import Shell
+from spwn_env.workspaces.git import state
+from spwn_env.workspaces.git.command import PACK
+from spwn_env.workspaces.git.state import DETACHED, Entries, Look, View
+
+
+class Repository:
+    def __init__(
+        self, shell: Shell, worktree: str, git_dir: str = ".git", borrows: str = ""
+    ) -> None:
+        """`shell` must have history.sh. `borrows` is a folder for the objects that it is sent."""
+        self._shell, self._borrows = shell, borrows
+        self._start = f"{scripts.assignments(gitdir=git_dir)}cd {quote(worktree)}"
+        self._sum, self._seen = "", Look()
+
+    def run(self, script: str, input: bytes | IO[bytes] = b"") -> str:
+        return os.fsdecode(self._shell.run(f"{self._start}\n{script}", input))
+
+    def start_look(self) -> Callable[[], Look]:
+        reply = self._shell.start(f"{self._start} || exit 0\nlook_again {quote(self._sum)}")
+
+        @cache
+        def wait() -> Look:
+            sum, _, printed = reply.wait().partition(b"\n")
+            if not sum.isalnum() or sum.decode() != self._sum:
+                self._seen, self._sum = state.parse(printed), sum.decode() * sum.isalnum()
+            return self._seen
+
+        return wait
+
+    def lacks(self, oids: Iterable[str]) -> list[str]:
+        asked = "".join(f"{oid}\n" for oid in set(oids))
+        lacking = self.run("lacks", asked.encode()).split() if asked else []
+        return [oid for oid in lacking if f"{oid}\n" in asked]
+
+    def pack(self, revisions: Iterable[str], sink: IO[bytes]) -> None:
+        """A revision that starts with ^ is left out, if this end knows it."""
+        listed = list(revisions)
+        lacking = {f"^{oid}" for oid in self.lacks(r[1:] for r in listed if r[0] == "^")}
+        text = "".join(f"{each}\n" for each in listed if each not in lacking)
+        script = f"{self._start}\nprintf %s {quote(text)} | in_repo {join(PACK)}"
+        self._shell.start(script, sink=sink).wait()
+
+    def receive(self, pack: IO[bytes]) -> None:
+        self.run(join(["receive", self._borrows]), pack)
+
+    def add_shallow(self, commits: list[str]) -> None:
+        if commits:
+            self.run(join(["add_shallow", *commits]))
+
+    def move(
+        self,
+        old: View,
+        new: View,
+        index: Mapping[str, Entries],
+        reason: str,
+        *,
+        first: str = "",
+        last: str = "",
+    ) -> set[str]:
+        """Go from `old` to `new`. HEAD and the `index` change together, or this raises. `first` and
+        `last` are scripts for the index. Returns the other refs that could not be moved."""
+        null = "0" * len(next(iter({**old.refs, **new.refs}.values()), "0" * 40))
+        updates = {
+            ref: f"update {ref} {new.refs.get(ref, null)} {old.refs.get(ref, null)}\n"
+            for ref in old.refs.keys() | new.refs.keys()
+            if old.refs.get(ref) != new.refs.get(ref) and ref != DETACHED
+        }
+        if (
+            index
+            or first
+            or last
+            or (old.head, old.tip, old.files) != (new.head, new.tip, new.files)
+        ):
+            steps = ["hold_index", f'[ "$(in_repo rev-parse -q --verify HEAD)" = "{old.tip}" ]']
+            steps += [first] if first else []
+            steps += ["sparsely in_repo update-index --index-info"] if index else []
+            steps += [last] if last else []
+            moving = f"in_repo update-ref --no-deref -m {quote(reason)}"
+            if update := updates.pop(new.head, None):
+                steps.append(f"printf %s {quote(update)} | {moving} --stdin")
+            if new.head == DETACHED:
+                steps.append(f"{moving} HEAD {new.tip}")
+            elif new.head != old.head:
+                steps.append(join(["in_repo", "symbolic-ref", "-m", reason, "HEAD", new.head]))
+            steps += [f'rm -f "$own/{name}"' for name in old.files.keys() - new.files.keys()]
+            changed = new.files.items() - old.files.items()
+            steps += [f"write_file {name} {blob}" for name, blob in changed]
+            steps += ["make_submodule_folders"] * bool(self._borrows) + ["release_index"]
+            rows = [f"0 {null} 0\t{path}\n" for path in index]  # which also ends a conflict
+            rows += [f"{entry}\t{path}\n" for path, each in index.items() for entry in each]
+            self.run("\n".join(steps), "".join(rows).encode())
+        if not updates:
+            return set()
+        # Deletions first: they make room where the branch a gives way to a/b.
+        ordered = sorted(updates, key=lambda ref: ref in new.refs)
+        lines = os.fsencode("".join(updates[ref] for ref in ordered))
+        failed = self.run(join(["update_refs", reason]), lines)
+        return {word for word in failed.split() if word in updates}

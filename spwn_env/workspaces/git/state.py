@@ -1,0 +1,121 @@
+"""What each end's repositories held when history was last carried. A stored format."""
+
+import os
+import re
+from pathlib import Path
+
+import msgspec
+
+from spwn_env.errors import SpwnEnvError
+from spwn_env.util import files
+from spwn_env.workspaces.git.command import Change
+
+VERSION = 1
+DETACHED = "HEAD"
+# Stands before the refs by which a session's commits are kept where no branch may take them.
+KEPT = "refs/remotes/spwn-env-"
+_ID = "[0-9a-f]{40}(?:[0-9a-f]{24})?"
+_MODE = "000000|100644|100755|120000|160000"
+_LINE = re.compile(
+    rf"head (?P<head>HEAD|refs/heads/\S+)|tip (?P<tip>{_ID})|merging (?P<merging>{_ID})"
+    rf"|ref (?P<oid>{_ID}) (?P<ref>refs/\S+) (?P<link>\S*) (?P<worktree>.*)"
+    r"|file (?P<file>(?:MERGE|SQUASH|CHERRY_PICK|REVERT)_(?:HEAD|MODE|MSG))"
+    rf" (?P<blob>{_ID})"
+    rf"|:(?P<old_mode>{_MODE}) (?P<mode>{_MODE}) (?P<old>{_ID}) (?P<new>{_ID}) \w\t(?P<path>.+)"
+    rf"|stage (?P<stage>(?:{_MODE}) {_ID} [123])\t(?P<unmerged>.+)|(?P<ours>ours)",
+    re.ASCII,
+)
+
+# A path's entries in the index, each "MODE ID STAGE": none if it is deleted, several in a conflict.
+Entries = tuple[str, ...]
+
+
+class View(msgspec.Struct):
+    """One repository at one moment."""
+
+    head: str = ""  # the branch that is checked out, or DETACHED; empty if there is no repository
+    refs: dict[str, str] = {}  # with DETACHED, if it is
+    staged: dict[str, Entries] = {}  # where the index differs from HEAD
+    files: dict[str, str] = {}  # such as MERGE_HEAD -> a blob with its content
+
+    @property
+    def tip(self) -> str:
+        return self.refs.get(self.head, "")
+
+    def copy(self) -> "View":
+        return View(self.head, dict(self.refs), dict(self.staged), dict(self.files))
+
+
+class Look(msgspec.Struct):
+    """A View, and what else was seen with it."""
+
+    view: View = msgspec.field(default_factory=View)
+    committed: dict[str, Entries] = {}  # HEAD's entries of the staged paths
+    links: dict[str, str] = {}  # symbolic refs
+    in_other_worktrees: dict[str, str] = {}  # a branch -> where it is checked out
+    merging: list[str] = []
+    is_ours: bool = False  # we set it up, so the session has not made it anew
+
+
+class Carried(msgspec.Struct):
+    """Of one repository. The two ends differ only where something is held back."""
+
+    host: View = msgspec.field(default_factory=View)
+    session: View = msgspec.field(default_factory=View)
+    own: set[str] = set()  # the refs that the session made, or was started on
+    settings: dict[str, str] = {}  # a digest of each of the host's, as last sent
+    settings_stamp: str = ""
+    reported: dict[str, str] = {}  # a ref -> the commit that the user has been told is held
+
+
+class HistoryState(msgspec.Struct):
+    version: int = VERSION
+    repos: dict[str, Carried] = {}  # by folder; "." is the worktree's own
+    held: list[Change] = []  # the session's changes to protected files that wait for `accept`
+
+
+def load(path: Path) -> HistoryState | None:
+    return files.read_versioned(path, HistoryState, VERSION)
+
+
+def parse(printed: bytes) -> Look:
+    """What history.sh's `look` prints. A session is not trusted: its words go to the host's git."""
+    look, tip, conflicts = Look(), "", dict[str, Entries]()
+    view = look.view
+    for line in filter(None, os.fsdecode(printed).split("\n")):
+        if not (found := _LINE.fullmatch(line)):
+            raise SpwnEnvError(f"git answered {line[:80]!r}.", "Check that git.")
+        if found["ref"]:
+            if found["link"]:
+                look.links[found["ref"]] = found["link"]
+            elif found["ref"] != "refs/stash" and not found["ref"].startswith(KEPT):
+                view.refs[found["ref"]] = found["oid"]
+            if found["worktree"] and found["ref"] != view.head:
+                look.in_other_worktrees[found["ref"]] = found["worktree"]
+        elif path := found["path"]:
+            look.committed[path] = entries(found["old_mode"], found["old"])
+            view.staged[path] = entries(found["mode"], found["new"])
+        elif path := found["unmerged"]:
+            conflicts[path] = (*conflicts.get(path, ()), found["stage"])
+        elif found["file"]:
+            view.files[found["file"]] = found["blob"]
+        elif found["merging"]:
+            look.merging.append(found["merging"])
+        else:
+            look.is_ours |= bool(found["ours"])
+            view.head, tip = found["head"] or view.head, found["tip"] or tip
+    view.staged |= conflicts
+    # The branch may have moved since: what is staged was compared with this commit.
+    view.refs.pop(view.head, None)
+    view.refs |= {view.head: tip} if tip else {}
+    return look
+
+
+def entries(mode: str, oid: str) -> Entries:
+    return (f"{mode} {oid} 0",) if int(mode) else ()
+
+
+def unquoted(path: str) -> str:
+    if not path.startswith('"'):
+        return path
+    return os.fsdecode(path[1:-1].encode().decode("unicode_escape").encode("latin-1"))
