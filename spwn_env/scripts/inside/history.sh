@@ -146,7 +146,8 @@ receive() {
 save_other_worktrees() {
   own=$(in_repo rev-parse --absolute-git-dir 2>/dev/null) || return 0
   for entry in "$(cd "$(in_repo rev-parse --git-common-dir)" && pwd -P)"/worktrees/*; do
-    [ "$entry" != "$own" ] && { read -r pointer <"$entry/gitdir"; } 2>/dev/null || continue
+    [ "$entry" != "$own" ] || continue
+    { read -r pointer <"$entry/gitdir"; } 2>/dev/null || continue
     (cd "$entry" && cd "${pointer%/.git}" || exit 0; save_worktree "left-in-${entry##*/}") 2>/dev/null
   done
 }
