@@ -157,7 +157,7 @@ class Session:
                     f"{self.record_path} was written by a newer spwn-env.",
                     "Upgrade spwn-env. The session is untouched.",
                 )
-            self.record = msgspec.convert(raw, Record)
+            self.record = msgspec.convert(raw, Record, str_keys=True)
         except (msgspec.MsgspecError, KeyError, TypeError, ValueError):
             return False
         self.id = self.record.id
