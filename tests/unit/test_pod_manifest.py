@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from spwn_env.errors import UsageError
-from spwn_env.model.spec import Build, Cache, Features, Limits, Mount, Services, Spec
+from spwn_env.model.spec import Build, Cache, Features, Kubernetes, Limits, Mount, Services, Spec
 from spwn_env.providers import support
 from spwn_env.providers.kubernetes import manifest
 
@@ -45,6 +45,13 @@ def test_what_a_pod_does_without_is_named():
     assert all(key in said for key in ("`user`", "`setup.inputs`", "`runArgs`"))
     assert pod_of(spec)["spec"]["securityContext"]["runAsUser"] == 1000
     assert not list(manifest.warnings(SPEC))
+
+
+def test_a_disk_and_a_platform_are_asked_for():
+    pod = pod_of(replace(SPEC, kubernetes=Kubernetes(disk=1 << 30), platform="linux/arm64"))["spec"]
+    asked = {"ephemeral-storage": "1073741824"}
+    assert pod["containers"][0]["resources"] == {"requests": asked, "limits": asked}
+    assert pod["nodeSelector"]["kubernetes.io/arch"] == "arm64"
 
 
 def test_any_id_makes_a_valid_label():

@@ -14,7 +14,7 @@ from spwn_env.model.session import RUN_INSIDE, Session
 from spwn_env.model.spec import CACHEABLE, Mount
 from spwn_env.providers.base import SetupResult, Written
 from spwn_env.providers.docker import container, privileges, snapshots, user_image
-from spwn_env.providers.docker.container import Container, mount_flag
+from spwn_env.providers.docker.container import Container
 from spwn_env.providers.docker.engine import EngineError
 from spwn_env.providers.docker.snapshots import Snapshot
 from spwn_env.util import files, globs, output, process
@@ -163,12 +163,13 @@ class CachedSetup:
         if is_awkward or os.environ.get("SPWN_ENV_SNAPSHOT_MODE") == "copy":
             return False
         own = [self._folder / str(index) for index in range(len(targets))]
-        args = [
-            _overlay(snapshot.output(index), own[index], target, session.labels)
+        mounts = [
+            _overlay(session, snapshot.output(index), own[index], target)
             for index, target in enumerate(targets)
         ]
+        self._remove_overlays()
         try:
-            run([], args)
+            run(mounts, [])
             if all(map(_was_mounted, own)):
                 return True
             ignored.touch()  # Podman drops the options, and gives an empty volume
@@ -176,7 +177,15 @@ class CachedSetup:
             if "mount" not in error.cause:
                 raise
         container.remove(self._engine, session, session.name)
+        self._remove_overlays()
         return False
+
+    def _remove_overlays(self) -> None:
+        """They have names, so that each can be mounted twice, and so outlive their container."""
+        name = self._session.name
+        for volume in self._engine.labelled("volumes", f"{container.NAME_LABEL}={name}"):
+            if volume["Name"].startswith(f"{name}-output-"):
+                self._engine.api("DELETE", f"/volumes/{volume['Name']}")
 
     def run_on_copies(self, targets: list[str], run: Run, *, fill_first: bool) -> None:
         """The engine syncs its files to disk, and after a copy that waits for all of the copy. So
@@ -218,8 +227,8 @@ def _image(session: Session) -> Image:
     return session.state.image
 
 
-def _overlay(cached: Path, own: Path, target: str, labels: Mapping[str, str]) -> str:
-    """The argument of `docker run` for a volume that shows `cached` and writes to `own`."""
+def _overlay(session: Session, cached: Path, own: Path, target: str) -> Mount:
+    """A volume that shows `cached` and writes to `own`."""
     upper, work = own / "changes", own / "work"
     for folder in (upper, work):
         folder.mkdir(parents=True)
@@ -228,11 +237,10 @@ def _overlay(cached: Path, own: Path, target: str, labels: Mapping[str, str]) ->
         "device=overlay",
         f"o=lowerdir={cached},upperdir={upper},workdir={work}",
     )
-    mount = Mount("", target, kind="volume")
-    marks = (f"volume-label={key}={value.strip()}" for key, value in labels.items())
-    return mount_flag(
-        mount, "volume-nocopy=true", *marks, *(f"volume-opt={option}" for option in options)
-    )
+    marks = (f"volume-label={key}={value.strip()}" for key, value in session.labels.items())
+    fields = ("volume-nocopy=true", *marks, *(f"volume-opt={option}" for option in options))
+    name = f"{session.name}-output-{own.parent.name}-{own.name}"
+    return Mount(name, target, kind="volume", options=fields)
 
 
 def _was_mounted(own: Path) -> bool:

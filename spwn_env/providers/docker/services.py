@@ -17,8 +17,9 @@ from spwn_env.features import secrets
 from spwn_env.model.plan import Plan
 from spwn_env.model.session import Session
 from spwn_env.model.spec import JOB_LABEL, Spec
-from spwn_env.providers.docker import build, container, network, volumes
+from spwn_env.providers.docker import build, container, network, platform, volumes
 from spwn_env.providers.docker.engine import Engine
+from spwn_env.providers.mounts import is_of_vm
 from spwn_env.util import files, output, process
 
 _SERVICE_LABEL = "com.docker.compose.service"
@@ -113,7 +114,9 @@ def _fetch(engine: Engine, session: Session, spec: Spec, name: str) -> Any:
         return build.present(
             engine, build.built(engine, session, spec, recipe, f"the {_what(name)}")
         )
-    return build.present(engine, spec.service_models[name]["image"])
+    return build.present(
+        engine, spec.service_models[name]["image"], platform.of_service(spec, name)
+    )
 
 
 def _project(engine: Engine, session: Session, plan: Plan, own_id: str) -> dict[str, Any]:
@@ -158,7 +161,9 @@ def _prepare_mounts(
             key = mount.get("source") or f"{name}:{mount['target']}"
             declared = session.spec.services.model["volumes"].get(key, {})
             mount["source"] = declared.get("name") or volumes.ensure(engine, session, key, declared)
-        elif mount["type"] == "bind" and not os.path.lexists(mount["source"]):
+        elif mount["type"] == "bind" and not (
+            os.path.lexists(mount["source"]) or is_of_vm(mount["source"])
+        ):
             Path(mount["source"]).mkdir(parents=True)  # or the engine would, as root
     return [mount["source"] for mount in mounts if mount["type"] == "volume"]
 

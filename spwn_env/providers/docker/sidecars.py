@@ -213,7 +213,29 @@ def _start_relay(own: Container) -> None:
         command = [program, "-e", scripts.source("inside/relay.pl"), RELAY]
     else:
         command = ["/bin/sh", "-c", scripts.source("inside/relay.sh"), RELAY, program]
+    # First, because busybox's relay checks only the last route.
+    command += [f"local{port}:{to}" for port, to in _published(own.session.spec).items()]
     for mapping in own.session.state.ports:
         host, _, port = mapping.name.rpartition(":")
         command.append(f"{mapping.inside}:{host or 'localhost'}:{port}")
-    own.engine.run("exec", f"--user={_NOBODY}", "--workdir=/", "--env=LC_ALL=C", own.name, *command)
+    flags = (f"--user={_NOBODY}", "--workdir=/", "--env=LC_ALL=C")
+    for line in own.engine.run("exec", *flags, own.name, *command).splitlines():
+        output.warn(f"A service's port is not at localhost:{output.harmless(line)}.")
+
+
+def _published(spec: Spec) -> dict[int, str]:
+    """Where each port that the Compose file publishes leads, so that a project's .env works as it
+    does on the host. One on which the session itself may listen stays free."""
+    if not (described := spec.services):
+        return {}
+    local = (described.main, *described.attached)
+    own = {
+        *spec.ports,
+        *(to for name in local for to in described.published.get(name or "", {}).values()),
+    }
+    return {
+        port: f"{'localhost' if name in local else name}:{to}"
+        for name, ports in described.published.items()
+        for port, to in ports.items()
+        if port not in own and (name in local or name in spec.service_models)
+    }

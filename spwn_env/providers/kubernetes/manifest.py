@@ -59,8 +59,11 @@ def pod(
         "/etc/group": "group",
         "/etc/profile.d/00-spwn-env.sh": "profile",
     }
-    if second := (spec.workspace_folder or "").rstrip("/"):
-        mounts[second] = "work"
+    others = (each.rstrip("/") for each in (spec.workspace_folder or "", *spec.other_folders))
+    mounts |= dict.fromkeys(filter(None, others), "work")
+    selector = {"kubernetes.io/os": "linux"}
+    if spec.platform:
+        selector["kubernetes.io/arch"] = spec.platform.removeprefix("linux/").partition("/")[0]
     init = _container("init", spec, {VOLUME: ""}, "image/pod-init.sh", VOLUME, user)
     main = _container(CONTAINER, spec, mounts, "inside/pod-main.sh", paths.scripts)
     main["imagePullPolicy"] = "IfNotPresent"  # the first container has just asked the registry
@@ -87,7 +90,7 @@ def pod(
                 "runAsGroup": uid,
                 "seccompProfile": {"type": "RuntimeDefault"},
             },
-            "nodeSelector": {"kubernetes.io/os": "linux", **settings.node_selector},
+            "nodeSelector": selector | settings.node_selector,
             "tolerations": settings.tolerations,
             "imagePullSecrets": [{"name": settings.pull_secret}] if settings.pull_secret else [],
             "volumes": [{"name": "session", "emptyDir": {}}],

@@ -1,17 +1,19 @@
-# Arguments: a name for its processes, then PORT:HOST:PORT for each port to relay.
+# Arguments: a name for its processes, then PORT:HOST:PORT for each port to relay. One that
+# starts with "local" is for localhost alone, and is left out, with a line of output, if it is taken.
 # Exits once it listens, and goes on in the background. It needs only Debian's perl-base.
 use strict;
-use Socket qw(:DEFAULT getaddrinfo IPPROTO_TCP TCP_NODELAY);
+use Socket qw(:DEFAULT getaddrinfo inet_pton pack_sockaddr_in6 IPPROTO_TCP TCP_NODELAY);
 
 $0 = shift;
 my (@routes, $listening);
 for (@ARGV) {
     my ($port, $host, $to) = split /:/;
-    socket(my $door, AF_INET, SOCK_STREAM, 0) or die "socket: $!\n";
-    setsockopt($door, SOL_SOCKET, SO_REUSEADDR, 1);
-    bind($door, sockaddr_in($port, INADDR_ANY)) && listen($door, 128) or die "port $port: $!\n";
-    vec($listening, fileno $door, 1) = 1;
-    push @routes, [$door, $host, $to];
+    if ($port =~ s/^local//) {
+        listen_on(AF_INET, pack_sockaddr_in($port, INADDR_LOOPBACK), $host, $to) or print "$port: $!\n";
+        listen_on(AF_INET6, pack_sockaddr_in6($port, inet_pton(AF_INET6, '::1')), $host, $to);
+    } else {
+        listen_on(AF_INET, pack_sockaddr_in($port, INADDR_ANY), $host, $to) or die "port $port: $!\n";
+    }
 }
 exit if fork // die "fork: $!\n";
 open STDIN, '<', '/dev/null';
@@ -30,6 +32,15 @@ while (1) {
         (fork // exit) ? pour($client, $server) : pour($server, $client);
         exit;
     }
+}
+
+sub listen_on {
+    my ($family, $address, @target) = @_;
+    socket(my $door, $family, SOCK_STREAM, 0) or return;
+    setsockopt($door, SOL_SOCKET, SO_REUSEADDR, 1);
+    bind($door, $address) && listen($door, 128) or return;
+    vec($listening, fileno $door, 1) = 1;
+    push @routes, [$door, @target];
 }
 
 sub reach {

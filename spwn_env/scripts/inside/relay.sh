@@ -8,6 +8,7 @@ reach='exec 2>/dev/null
 "$1" nc 127.0.0.1 "$3" || exec "$1" nc ::1 "$3"'
 
 for route; do
+    route=${route#local}
     to=${route#*:}
     "$busybox" nc -ll -p "${route%%:*}" -e /bin/sh -c "$reach" "$0" "$busybox" "${to%:*}" "${to#*:}" \
         </dev/null >/dev/null 2>&1 &
