@@ -1,5 +1,5 @@
 """Called by hooks and launchers: `sync` after a command or a turn, `catch-up` before a command,
-and `keep` to start the supervisor."""
+and `keep` to start the supervisor. That runs `serve` or `fork`; see entry/supervisor/starter.py."""
 
 import argparse
 from pathlib import Path
@@ -8,23 +8,37 @@ from spwn_env.cli import common
 from spwn_env.environment import Environment
 from spwn_env.model import notices
 from spwn_env.model.session import Session
+from spwn_env.util import output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", choices=["sync", "catch-up", "keep"])
+    parser.add_argument("action", choices=["sync", "catch-up", "keep", "serve", "fork"])
     parser.add_argument("folder", type=Path, nargs="?", help="default: the hook's session")
 
 
 def run(args: argparse.Namespace) -> int:
-    session = Session(args.folder) if args.folder else common.find_session(None)
-    environment = Environment(session) if session.load() and session.record.spec else None
-    if args.action != "keep":
-        if environment and session.record.stage == "created":
-            try:
-                environment.workspace.carry(by_host=args.action == "catch-up")
-            finally:
-                notices.show(session)
-        return 0
-    from spwn_env.entry.supervisor import server
+    if args.action in ("serve", "fork"):
+        from spwn_env.entry.supervisor import server, starter
 
-    return 0 if environment and session.state.paths and server.start(environment) else 1
+        become = starter.serve_one if args.action == "serve" else starter.serve_all
+        become(starter.inherited_socket(), server.serve)
+        return 0
+    session = Session(args.folder) if args.folder else common.find_session(None)
+    is_there = session.load() and session.record.spec
+    if args.action == "keep":
+        return 0 if is_there and _keep(session) else 1
+    if is_there and session.record.stage == "created":
+        try:
+            Environment(session).workspace.carry(by_host=args.action == "catch-up")
+        finally:
+            notices.show(session)
+    return 0
+
+
+def _keep(session: Session) -> bool:
+    from spwn_env.entry.supervisor import starter
+
+    reply = starter.request(session.folder.absolute())
+    if reply not in ("", starter.READY):
+        output.say(reply)
+    return reply == starter.READY

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from spwn_env.errors import SpwnEnvError, Unreachable
+from spwn_env.transports.stream import ProcessStream, Stream
 from spwn_env.util import output
 
 UPLOAD_SECONDS = 1800
@@ -30,6 +31,14 @@ class Transport(ABC):
 
     def environment(self) -> dict[str, str]:
         return {name: value for name, value in os.environ.items() if name not in self.unset}
+
+    def open(self, command: Sequence[str]) -> Stream:
+        """Start `command` there. `connect` comes first."""
+        return ProcessStream(self.argv(command), self.environment())
+
+    def login_seconds(self) -> float:
+        """How long `argv` may spend on logging in."""
+        return 0
 
     def connect(self) -> None:  # noqa: B027
         """Get ready for `argv`, or raise Unreachable."""

@@ -3,22 +3,20 @@
 import io
 import os
 import select
-import subprocess
 import time
 from collections import deque
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import IO, NoReturn
 
 from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError
 from spwn_env.scripts import assignments
 from spwn_env.transports import Transport
+from spwn_env.transports.stream import CHUNK, ProcessStream
 from spwn_env.util import output
 
 ANSWER_SECONDS = 8  # for a request to be acknowledged
 SILENCE_SECONDS = 900  # for one that is being worked on
-_CHUNK = 1 << 18
 
 
 class ScriptFailed(SpwnEnvError):
@@ -59,18 +57,10 @@ class Shell:
         self._mark = f"<{os.urandom(16).hex()}>".encode()
         self._awaited: deque[Reply] = deque()
         self._heard = bytearray()
-        self._complaints = b""
-        pipe, env = subprocess.PIPE, env or transport.environment()
-        self._child = subprocess.Popen(
-            transport.argv(["sh"]), stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, env=env
-        )
-        assert self._child.stdin and self._child.stdout and self._child.stderr
-        self._in, self._out, self._err = self._child.stdin, self._child.stdout, self._child.stderr
-        self._sources = [self._out, self._err]
-        os.set_blocking(self._in.fileno(), False)
+        self._stream = ProcessStream(transport.argv(["sh"]), env) if env else transport.open(["sh"])
         self._write(b"mark='%s'\n%s" % (self._mark, scripts.source("inside/serve.sh").encode()))
         # What comes before the mark is the noise of a login's rc files.
-        self._read_to_mark(io.BytesIO(), ANSWER_SECONDS)
+        self._read_to_mark(io.BytesIO(), ANSWER_SECONDS + transport.login_seconds())
 
     def __enter__(self) -> "Shell":
         return self
@@ -80,7 +70,7 @@ class Shell:
 
     @property
     def alive(self) -> bool:
-        return self._child.poll() is None
+        return self._stream.alive
 
     def define(self, script: str) -> None:
         """Set functions and variables for every later script."""
@@ -97,7 +87,7 @@ class Shell:
         source.seek(0)
         reply = self._send("run", script, size, None)
         # Nothing may follow the input until the reply is here: some `head`s read ahead.
-        while chunk := source.read(_CHUNK):
+        while chunk := source.read(CHUNK):
             self._write(chunk)
         try:
             return reply.wait()
@@ -115,21 +105,10 @@ class Shell:
         )
 
     def close(self) -> None:
-        if self._in.closed:
-            return
-        self._in.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._child.wait(0.01)
-        self._child.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            self._child.wait(1)
-        self._child.kill()
-        self._child.wait()
-        self._out.close()
-        self._err.close()
+        self._stream.close()
 
     def receive_next(self) -> None:
-        if self._in.closed:
+        if self._stream.closed:
             self._fail("the connection was closed")
         reply = self._awaited.popleft()
         while not self._heard:
@@ -170,31 +149,20 @@ class Shell:
 
     def _exchange(self, data: bytes | memoryview, patience: float) -> int:
         """Read what has come, and write what fits of `data`. Returns how much that was."""
-        if self._in.closed:
+        stream = self._stream
+        if stream.closed:
             self._fail("the connection was closed")
-        readable, writable, _ = select.select(
-            self._sources, [self._in] if data else [], [], patience
-        )
+        sinks = [stream.sink] if data else []
+        readable, writable, _ = select.select(stream.sources, sinks, [], patience)
         if not readable and not writable:
             self.transport.reset()
             self._fail(f"no reply within {patience:.0f} s")
-        if self._err in readable:
-            complaint = self._err.read(_CHUNK)
-            self._complaints = (self._complaints + complaint)[-1000:]
-            if not complaint:
-                self._sources.remove(self._err)
-        if self._out in readable:
-            chunk = self._out.read(_CHUNK)
-            if not chunk:
-                self._fail("the connection was closed")
-            self._heard += chunk
         try:
-            return (self._in.write(data) or 0) if writable else 0
-        except BrokenPipeError:
+            for source in readable:
+                self._heard += stream.read(source)
+            return stream.write(data) if writable else 0
+        except EOFError:
             self._fail("the connection was closed")
 
     def _fail(self, why: str) -> NoReturn:
-        if not self._err.closed and select.select([self._err], [], [], 0.2)[0]:
-            self._complaints += self._err.read(1000)
-        self.close()
-        raise self.transport.unreachable(output.harmless(self._complaints).strip() or why)
+        raise self.transport.unreachable(output.harmless(self._stream.last_words()).strip() or why)

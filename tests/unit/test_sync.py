@@ -2,7 +2,6 @@
 
 import os
 import random
-import select
 import shutil
 import subprocess
 import sys
@@ -230,9 +229,8 @@ def test_the_watcher_wakes_for_synced_folders_alone(pair):
     def wakes(patience):
         lookout.looked()
         lookout.watch(LocalTransport(), script, [str(pair.root / "far/store"), str(pair.remote)])
-        if woke := bool(select.select([lookout], [], [], patience)[0]):
-            lookout.hear()
-        return woke
+        lookout.wait(patience)
+        return not lookout.is_watched
 
     def rests():
         return any(not wakes(0.4) for _ in range(5))

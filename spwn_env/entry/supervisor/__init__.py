@@ -1,1 +1,1 @@
-"""The background process of a synced session, and its client."""
+"""A session's background process on the host, and its client."""

@@ -6,18 +6,15 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from spwn_env.entry.supervisor import starter
 from spwn_env.model.session import Session
-from spwn_env.util import files, process
+from spwn_env.util import files
 
 
 def is_outdated(session: Session) -> bool:
     """Whether an installation that has since been replaced started it."""
     stamp = session.supervisor_dir / "code"
-    return not stamp.exists() or stamp.read_text() != code_version()
-
-
-def code_version() -> str:
-    return f"{__file__} {os.stat(__file__).st_mtime_ns}"
+    return not stamp.exists() or stamp.read_text() != starter.code_version()
 
 
 def is_running(session: Session) -> bool:
@@ -32,8 +29,7 @@ def start(session: Session) -> None:
     """Returns once the supervisor has read the record, and listens."""
     files.private_dir(session.panes_dir)
     if not is_running(session):
-        command = [*process.own_command(), "remote", "keep", "--", str(session.folder)]
-        process.run(command, timeout=60, cwd="/")
+        starter.request(session.folder)
 
 
 @contextmanager

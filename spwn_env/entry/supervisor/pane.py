@@ -2,6 +2,7 @@
 
 import os
 import select
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -38,7 +39,7 @@ class Pane:
                 chunk = os.read(self._requests, 1 << 20)
             except BlockingIOError:
                 # On macOS, `select` may not wake for the end of a named pipe.
-                select.select([self._requests], [], [], 1)
+                select.select([self._requests], [], [], 1 if sys.platform == "darwin" else None)
                 continue
             if not chunk:
                 return None

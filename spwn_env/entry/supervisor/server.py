@@ -1,204 +1,94 @@
-"""A synced session's one background process on the host.
+"""A session's one background process on the host.
 
-It holds the link, so that a command pays for no start of Python and no login. It syncs before and
-after each command and while any is open, ends the command of a pane that has died, and keeps
-ports forwarded. It holds no state of its own: when it is killed, the next one carries on.
+It holds no state of its own: when it is killed, the next one carries on. A launcher finds it by
+the files `pid` and `bell`, and writes its pane's token to the latter.
 """
 
 import fcntl
-import math
 import os
 import select
 import signal
 import threading
 import time
 import traceback
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
-from spwn_env import scripts
-from spwn_env.entry.supervisor import client
-from spwn_env.entry.supervisor.pane import Pane
-from spwn_env.entry.supervisor.sync_loop import SyncLoop
+from spwn_env.entry.supervisor import starter
+from spwn_env.entry.supervisor.duty import Duty
 from spwn_env.environment import Environment
-from spwn_env.errors import FAILURES, Unreachable, explain
-from spwn_env.features import secrets
-from spwn_env.model import notices
-from spwn_env.providers.base import SyncProvider
+from spwn_env.errors import FAILURES, explain
+from spwn_env.model.session import Session
 from spwn_env.util import files
-from spwn_env.workspaces.sync.connection import Connection, FilesLeftBehind, Gone
 
-LINK_LOST = 255  # as ssh has it; 125 would say that the command did not run
 _LINGER_SECONDS = 600
 
 
-def start(environment: Environment) -> bool:
-    """Leave a supervisor in the background, if there is none. False while that is barred."""
-    session, folder = environment.session, environment.session.supervisor_dir
+def duties(environment: Environment) -> Iterator[Duty]:
+    if environment.support.workspace == "sync" and environment.session.state.paths:
+        from spwn_env.entry.supervisor.commands import SyncedCommands
+
+        yield SyncedCommands(environment)
+
+
+def serve(session_folder: Path, reply: Callable[[str], None]) -> None:
+    """Be the session's supervisor, unless it has one, or that is barred."""
+    session = Session(session_folder)
+    folder = session.supervisor_dir
+    try:
+        if not _lock(folder):
+            return reply(starter.READY if (folder / "bell").exists() else "")
+        is_there = session.load() and session.record.spec  # or `down` held the lock
+        if not (jobs := list(duties(Environment(session))) if is_there else []):
+            return reply("")
+        log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        for name in ("pid", "bell"):
+            (folder / name).unlink(missing_ok=True)
+        os.mkfifo(folder / "bell", 0o600)
+        bell = os.open(folder / "bell", os.O_RDWR)
+        files.write_atomically(folder / "code", starter.code_version())
+        files.write_atomically(folder / "pid", f"{os.getpid()}\n")
+    except FAILURES as error:
+        return reply(str(explain(error)))
+    reply(starter.READY)
+    _supervise(session, jobs, bell)
+
+
+def _lock(folder: Path) -> bool:
+    """For as long as we live."""
     folder.mkdir(mode=0o700, exist_ok=True)
-    os.closerange(3, 256)
     lock = os.open(folder, os.O_RDONLY)
     for _ in range(20):  # `is_running` holds it for a moment
         with suppress(BlockingIOError):
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            break
+            return True
         time.sleep(0.01)
-    else:
-        return (folder / "bell").exists()
-    if not session.load() or session.state.paths is None:
-        return False  # `down` held the lock
-    for name in ("pid", "bell"):
-        (folder / name).unlink(missing_ok=True)
-    os.mkfifo(folder / "bell", 0o600)
-    wakeup = os.open(folder / "bell", os.O_RDWR)
-    if child := os.fork():
-        try:
-            files.write_atomically(folder / "code", client.code_version())
-            files.write_atomically(folder / "pid", f"{child}\n")
-        except OSError:
-            os.kill(child, signal.SIGKILL)  # or nothing could ever stop it
-            raise
-        return True
-    os.setsid()
-    os.chdir("/")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    Supervisor(environment).serve(wakeup)
+    return False
 
 
-class Supervisor:
-    def __init__(self, environment: Environment) -> None:
-        assert isinstance(environment.provider, SyncProvider)
-        self._provider, self._session = environment.provider, environment.session
-        self._panes: dict[str, Pane] = {}
-        self._connection = Connection(self._provider, inspects=True)
-        self._loop = SyncLoop(environment, self._connection, self._panes)
-
-    def serve(self, wakeup: int) -> NoReturn:
-        session = self._session
-        # Without /dev/shm, the hook's secrets live on only in our environment.
-        holds_secrets = secrets.resolve(session) and not secrets.STORE.exists()
-        stays, last_used = bool(self._provider.forwarder() or holds_secrets), time.monotonic()
-        try:
-            for pipe in session.panes_dir.glob("*x"):
-                self._attend(pipe.name)
-            background = threading.Thread(target=self._loop.run)
-            background.start()
-            while session.record_path.exists() and background.is_alive():
-                if select.select([wakeup], [], [], 5)[0]:
-                    for token in os.read(wakeup, 1 << 16).decode().split():
-                        self._attend(token)
-                elif not (stays or self._panes) and time.monotonic() > last_used + _LINGER_SECONDS:
-                    break
-                if self._panes:
-                    last_used = time.monotonic()
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os.killpg(0, signal.SIGTERM)
-            os._exit(0)
-
-    def _attend(self, token: str) -> None:
-        with suppress(FileNotFoundError):
-            known = self._panes.get(token)
-            pane = self._panes[token] = known or Pane(self._session.panes_dir / token)
-            pane.greet()
-            if not known:
-                threading.Thread(target=self._follow, args=[pane]).start()
-
-    def _follow(self, pane: Pane) -> None:
-        settled = False
-        try:
-            while request := pane.receive():
-                if request[0] == "enter":
-                    pane.busy_since = math.inf
-                    verdict = self._enter(pane, *request[1:])
-                    pane.busy_since = time.monotonic()
-                    self._loop.wake()
-                else:
-                    pane.busy_since = math.inf
-                    verdict, settled = self._leave(pane)
-                for notice in notices.take(self._session):
-                    pane.say(f"warning: {notice}")
-                pane.send(verdict)
-            if not settled:
-                self._end_command_of(pane)
-            self._connection.forget(pane.token)
-        finally:
-            del self._panes[pane.token]
-            pane.close()
-
-    def _enter(self, pane: Pane, terminal: str, cwd: str, size: str, *command: str) -> str:
-        pane.terminal = terminal
-        provider = self._provider
-        if not command:  # an earlier launcher under bash 3.2; a revival writes a new one
-            pane.say("This session's launcher lost the command. Run it again.")
-            return "revive"
-        try:
-            if provider.inspects_quickly and provider.inspect().status != "running":
-                raise Gone
-            self._sync_before_command()
-            self._connection.stage(pane.token, cwd, size, command)
-        except Gone:
-            return "revive"
-        except FAILURES as error:
-            pane.say(str(explain(error)))
-            return "refuse"
-        return "go"
-
-    def _sync_before_command(self) -> None:
-        """A failed sync may need a shell there, but no shell there can free our own disk."""
-        try:
-            self._connection.keep_in_step(for_command=True)
-        except FilesLeftBehind:
-            probe = self._session.folder / ".room"
-            files.write_atomically(probe, "\n")
-            probe.unlink(missing_ok=True)
-
-    def _leave(self, pane: Pane) -> tuple[str, bool]:
-        """The launcher's verdict, and whether the command is known to have ended."""
-        outcome, has_files = None, False
-        try:
-            outcome = self._connection.finish(pane.token)
-            if outcome == "unstarted":
-                return "revive", True
-            self._connection.keep_in_step(only_for_news=True, for_command=True)
-            has_files = True
-        except Gone:
-            outcome = outcome or "lost"
-        except FilesLeftBehind:
-            pass  # a notice says why
-        except FAILURES as error:
-            pane.say(f"{explain(error).cause}\nIts work stays there, and comes with the next sync.")
-        if outcome == "0" and not has_files:
-            pane.say("The command succeeded, but its files have not reached this machine.")
-            return f"exit {LINK_LOST}", True
-        if outcome and outcome.isdigit():
-            return f"exit {outcome}", True
-        pane.say(f"The link to {self._provider.transport.name} ended before the command did.")
-        return f"exit {LINK_LOST}", outcome is not None
-
-    def _end_command_of(self, pane: Pane) -> None:
-        """If the link stays down, vigil.sh does it there."""
-        from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_exponential
-
-        retrying = Retrying(
-            retry=retry_if_exception_type(Unreachable),
-            wait=wait_exponential(0.5, max=60),
-            stop=stop_after_delay(24 * 3600),
-            reraise=True,
-        )
-        with suppress(Gone, *FAILURES):
-            retrying(self._finish, pane.token)
-            self._connection.keep_in_step(only_for_news=True)
-
-    def _finish(self, token: str) -> None:
-        try:
-            self._connection.finish(token)
-        except FAILURES:
-            with suppress(*FAILURES):  # at limits.pids, nothing starts in the container itself
-                self._provider.transport.run_beside(scripts.source("inside/reap.sh"), token)
-            self._connection.finish(token)
+def _supervise(session: Session, jobs: list[Duty], bell: int) -> NoReturn:
+    try:
+        tokens = [pipe.name for pipe in session.panes_dir.glob("*x")]
+        threads = [threading.Thread(target=job.run) for job in jobs]
+        for thread in threads:
+            thread.start()
+        last_needed = time.monotonic()
+        while session.record_path.exists() and all(thread.is_alive() for thread in threads):
+            for token in tokens:
+                for job in jobs:
+                    job.attend(token)
+            if tokens or any(job.is_needed() for job in jobs):
+                last_needed = time.monotonic()
+            elif time.monotonic() > last_needed + _LINGER_SECONDS:
+                break
+            has_rung = select.select([bell], [], [], 5)[0]
+            tokens = os.read(bell, 1 << 16).decode().split() if has_rung else []
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os.killpg(0, signal.SIGTERM)
+        os._exit(0)

@@ -1,23 +1,24 @@
 """What the supervisor does unasked: sync while a command is open, and keep the ports forwarded."""
 
 import os
-import select
 import subprocess
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
-from spwn_env import scripts
-from spwn_env.entry.supervisor.file_watcher import FileWatcher
+from spwn_env.entry.supervisor.file_watcher import FileWatcher, Schedule
+from spwn_env.entry.supervisor.host_watcher import HostWatcher
+from spwn_env.entry.supervisor.pace import Pace
 from spwn_env.entry.supervisor.pane import Pane
+from spwn_env.entry.supervisor.synced_folders import synced_folders
 from spwn_env.environment import Environment
 from spwn_env.errors import FAILURES
 from spwn_env.features.agents import agents_in_use
 from spwn_env.features.ports import Ports
 from spwn_env.model import notices
 from spwn_env.providers.base import SyncProvider
-from spwn_env.transports.local import LocalTransport
 from spwn_env.workspaces.sync.connection import Connection, Gone
 
 _SHORT_COMMAND_SECONDS = 0.3  # one that ends sooner is synced at its start and its end alone
@@ -32,7 +33,10 @@ class SyncLoop:
         self._provider, self._session = environment.provider, environment.session
         self._connection, self._panes, self._ports = connection, panes, Ports(environment)
         # The host's files change seldom, and every command starts with a look at them.
-        self._there, self._here = FileWatcher(), FileWatcher(laziness=4)
+        self._there, self._here = FileWatcher(), Schedule(laziness=4)
+        self._watcher: HostWatcher | None = None
+        self._heard: list[str] = []  # the kinds of change that it has reported, from its thread
+        self._pace = Pace(self._session)
         self._alarm, self._ring = os.pipe()
         os.set_blocking(self._ring, False)
         self._connections = 0
@@ -41,6 +45,10 @@ class SyncLoop:
 
     def wake(self) -> None:
         self._stir()
+        self._hear(set())
+
+    def _hear(self, kinds: set[str]) -> None:
+        self._heard.extend(kinds)
         with suppress(BlockingIOError):
             os.write(self._ring, b".")
 
@@ -52,50 +60,66 @@ class SyncLoop:
                 if self._lasting_panes():
                     self._keep_in_step()
                 else:
-                    self._there.stop()
-                    self._here.stop()
+                    self._stop_watching()
                     self._wait(0.1 if self._panes else _PORT_CHECK_SECONDS)
                 failures = 0
             except (Gone, *FAILURES):
                 failures += 1
-                self._there.stop()
-                self._here.stop()
+                self._stop_watching()
                 self._wait(min(15, failures))
 
     def _keep_in_step(self) -> None:
         there, here, now = self._there, self._here, time.monotonic()
         if any(time.time() - pane.last_typed() < 10 for pane in self._lasting_panes()):
             self._stir()
-        if min(there.due(), here.due()) <= now:
-            whole = here.due() <= now
-            if self._connection.keep_in_step(only_for_news=not whole):
+        if min(there.due(), here.due(), self._pace.due) <= now:
+            whole = min(here.due(), self._pace.due) <= now
+            is_for_refs = min(there.due(), here.due()) > now
+            if self._connection.keep_in_step(only_for_news=not whole) and not is_for_refs:
                 self._stir()
             there.looked(self._connection.last_cost)
             if whole:
                 here.looked(self._connection.last_cost)
+                self._pace.done(time.monotonic() - now)
         self._notice_reconnection()
         self._watch()
-        self._wait(min(1, min(there.due(), here.due()) - time.monotonic()))
+        # Where we poll, a key that is typed has to be noticed.
+        longest = _PORT_CHECK_SECONDS if there.is_watched and here.is_watched else 1
+        self._wait(min(longest, min(there.due(), here.due(), self._pace.due) - time.monotonic()))
 
     def _watch(self) -> None:
-        paths, repo = self._session.paths, self._session.repo
+        paths = self._session.paths
         agents = [paths.agent_folder(agent.name) for agent in agents_in_use()]
         agents += [f"{a}/{name}/" for a in agents for name in ("projects", "sessions", "tmp")]
         git = [f"{paths.work}/.git", f"{paths.work}/.git/refs/"]
         folders = [f"{paths.root}/store", paths.work, *git, *agents]
         self._there.watch(self._provider.transport, f"{paths.scripts}/watch.pl", folders)
-        folders = [str(self._session.sync_dir / "store"), repo.worktree, repo.git_dir]
-        with suppress(FileNotFoundError):  # no perl
-            self._here.watch(LocalTransport(), str(scripts.FOLDER / "inside/watch.pl"), folders)
+        self._watcher = self._watcher or self._watch_host()
+        self._here.is_watched = self._watcher.works
+
+    def _watch_host(self) -> HostWatcher:
+        repo, store = self._session.repo, self._session.sync_dir / "store"
+        own = [Path(repo.git_dir, name) for name in ("HEAD", "index", "logs/HEAD", "MERGE_HEAD")]
+        own += [(agent.host_folder / agent.login).resolve() for agent in agents_in_use()]
+        shared = [Path(repo.common_dir, name) for name in ("refs", "packed-refs", "reftable")]
+        return HostWatcher(
+            {"own": own, "shared": shared}, self._hear, lambda: synced_folders(store, repo.worktree)
+        )
+
+    def _stop_watching(self) -> None:
+        self._there.stop()
+        if self._watcher:
+            self._watcher.stop()
+        self._watcher, self._here.is_watched = None, False
 
     def _wait(self, seconds: float) -> None:
-        armed = [watcher for watcher in (self._there, self._here) if watcher.is_armed]
-        ready = select.select([self._alarm, *(a.fileno() for a in armed)], [], [], max(0, seconds))
-        for watcher in armed:
-            if watcher.fileno() in ready[0]:
-                watcher.hear()
-        if self._alarm in ready[0]:
+        if self._there.wait(seconds, self._alarm):
             os.read(self._alarm, 4096)
+        while self._heard:
+            if self._heard.pop() == "own":
+                self._here.ring()
+            else:
+                self._pace.ask()
 
     def _lasting_panes(self) -> list[Pane]:
         long_ago = time.monotonic() - _SHORT_COMMAND_SECONDS

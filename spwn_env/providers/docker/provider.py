@@ -512,7 +512,8 @@ class DockerProvider(BindProvider, SyncProvider):
         return [os.path.join(self.session.repo.worktree, name) for name in plan.outputs]
 
     def _exec_as(self, user: str, *wrapper: str) -> DockerTransport:
-        return DockerTransport(Engine.of(self.session).argv(), self.session.name, user, wrapper)
+        engine, name = Engine.of(self.session), self.session.name
+        return DockerTransport(engine.argv(), name, user, wrapper, engine.endpoint.host)
 
     @cached_property
     def _cache(self) -> "CachedSetup":

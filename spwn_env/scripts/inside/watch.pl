@@ -1,4 +1,5 @@
 # Usage: perl watch.pl STORE WORKTREE [FOLDER…]
+# Runs at the session's end of a sync.
 # For each line of input, prints a line once something has changed since the last one, in a synced
 # folder of the worktree or in a FOLDER. One that ends in "/" counts with all that is below it.
 # Where Linux's inotify cannot be had it just exits, and the caller polls.

@@ -1,0 +1,132 @@
+"""Hearing of changes to the host's files, through the `watchfiles` library."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from spwn_env.errors import FAILURES
+
+# The library wakes this often to see what has come, which is most of an idle session's cost.
+_BUSY_STEP_MS, _IDLE_STEP_MS = 25, 125
+_BUSY_SECONDS = 5
+_RELIST_SECONDS = 600
+
+
+class HostWatcher:
+    """Tells `on_change` the kinds that have changed, from a thread of its own.
+
+    On Linux each folder takes one of the user's inotify watches. Where it would need too many, or
+    gets none, `works` becomes False, and the caller has to poll.
+    """
+
+    def __init__(
+        self,
+        paths: Mapping[str, Sequence[Path]],
+        on_change: Callable[[set[str]], None],
+        folders: Callable[[], Iterable[str]] = tuple,
+    ) -> None:
+        """`paths` has, for each kind, files and whole trees, which need not exist yet. `folders`
+        lists further ones, whose own entries alone count, and are of the first kind."""
+        self._paths = {kind: [_real(path) for path in each] for kind, each in paths.items()}
+        self._on_change, self._list_folders = on_change, folders
+        self._folders: set[str] = set()
+        self._stopped = threading.Event()
+        self._busy_until = time.monotonic() + _BUSY_SECONDS
+        self.works = True
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _run(self) -> None:
+        try:
+            with suppress(RuntimeError, *FAILURES):  # the library's own errors are the former
+                while not self._stopped.is_set():
+                    with suppress(FileNotFoundError):  # a folder went as it was being added
+                        self._watch()
+                    self._stopped.wait(0.05)
+        finally:
+            self.works = False  # the caller sees it at its next look
+
+    def _watch(self) -> None:
+        """Returns when other folders need watching."""
+        # Unlike `watchfiles.watch`, this says when it has begun, so that no change falls between.
+        from watchfiles._rust_notify import RustNotify
+
+        watched, is_recursive = self._survey(), sys.platform == "darwin"
+        # FSEvents watches a tree at the cost of a folder, and takes few paths.
+        given = [f for f in watched if not (is_recursive and os.path.dirname(f) in watched)]
+        with RustNotify(given, False, False, 0, is_recursive, False) as notifier:
+            self._on_change(set(self._paths))
+            is_in_doubt = True  # a folder may have been made since the survey
+            while not (is_in_doubt and self._survey() != watched):
+                is_busy = time.monotonic() < self._busy_until
+                step = _BUSY_STEP_MS if is_busy else _IDLE_STEP_MS
+                seconds = _BUSY_SECONDS if is_busy else _RELIST_SECONDS
+                heard = notifier.watch(0, step, seconds * 1000, self._stopped)
+                if self._stopped.is_set():
+                    return
+                if isinstance(heard, str):
+                    is_in_doubt = not is_busy
+                    continue
+                changed = {path: kind for _, path in heard if (kind := self._kind_of(path))}
+                if next(iter(self._paths)) in changed.values():
+                    self._busy_until = time.monotonic() + _BUSY_SECONDS
+                if changed:
+                    self._on_change(set(changed.values()))
+                if any(change == 3 and path in watched for change, path in heard):
+                    return  # deleted: one made in its place has no watch
+                is_in_doubt = any(
+                    path.endswith("/.gitignore") or (path not in watched and os.path.isdir(path))
+                    for path in changed
+                )
+
+    def _survey(self) -> set[str]:
+        most, found = _most_folders(), set()
+        for folder in self._list_folders():
+            found.add(folder)
+            if len(found) > most:
+                raise OSError("too many folders")
+        self._folders = set(found)
+        for path in (path for each in self._paths.values() for path in each):
+            for folder in (os.path.dirname(path), *_tree(path, most)):
+                found.add(folder)
+        if len(found) > most:
+            raise OSError("too many folders")
+        return {folder for folder in found if os.access(folder, os.R_OK | os.X_OK)}
+
+    def _kind_of(self, path: str) -> str | None:
+        for kind, roots in self._paths.items():
+            if any(path == root or path.startswith(f"{root}/") for root in roots):
+                return None if path.endswith(".lock") else kind  # git renames it when it is done
+        return next(iter(self._paths)) if os.path.dirname(path) in self._folders else None
+
+
+def subfolders(folder: str) -> Iterator[str]:
+    """No link is followed: a session may have made it."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        yield from [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+
+
+def _tree(root: str, most: float) -> list[str]:
+    found = [root] if os.path.isdir(root) and not os.path.islink(root) else []
+    for folder in found:
+        if len(found) <= most:
+            found.extend(subfolders(folder))
+    return found
+
+
+def _real(path: Path) -> str:
+    """As FSEvents will spell it."""
+    return os.path.join(os.path.realpath(path.parent), path.name)
+
+
+def _most_folders() -> float:
+    """One session's share, which leaves some watches for the user's editor beside 50 sessions."""
+    with suppress(OSError, ValueError):
+        return max(500, int(Path("/proc/sys/fs/inotify/max_user_watches").read_text()) // 64)
+    return float("inf")

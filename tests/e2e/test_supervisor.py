@@ -1,0 +1,62 @@
+"""Supervisors share their memory, and nothing else."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import lab
+from tests.support.targets import folder_of, kill_supervisor
+from tests.support.user import write
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+
+
+def supervisor_of(session):
+    return int((folder_of(session) / "keeper/pid").read_text())
+
+
+def stat_of(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
+
+
+def has_ended(pid):
+    try:
+        return stat_of(pid)[0] == "Z"
+    except OSError:
+        return True
+
+
+def children_of(pid):
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    return [Path("/proc", child) for each in lists for child in each.read_text().split()]
+
+
+def test_each_has_its_own_variables_and_its_own_end(user, spwn, image):
+    repo = user.repo({"image": image, "workspace": "sync"})
+    one, two = (spwn.create(repo, env={"SSH_AUTH_SOCK": user.root / name}) for name in "12")
+    (parent,) = {int(stat_of(supervisor_of(session))[1]) for session in (one, two)}
+    assert b"SSH_AUTH_SOCK" not in Path(f"/proc/{parent}/environ").read_bytes()
+    for session, name in (one, "1"), (two, "2"):
+        session.run("true")
+        children = children_of(supervisor_of(session))
+        assert {(child / "comm").read_text() for child in children} == {"sh\n"}  # no `docker exec`
+        assert f"SSH_AUTH_SOCK={user.root}/{name}\0" in (children[0] / "environ").read_text()
+
+    survivor = supervisor_of(two)
+    pane = two.pane(
+        "sh", "-c", "echo ready; until cat new/file 2>/dev/null; do sleep .1; done; cat"
+    )
+    pane.expect("ready")
+    kill_supervisor(one)
+    os.kill(parent, signal.SIGKILL)
+    assert one.sh("echo again") == "again"
+    last_parent = int(stat_of(supervisor_of(one))[1])
+    one.delete()
+    write(two.worktree, {"new/file": "from the host"})
+    pane.expect("from the host")
+    assert supervisor_of(two) == survivor
+    two.delete()
+    lab.eventually(lambda: has_ended(survivor) and has_ended(last_parent))

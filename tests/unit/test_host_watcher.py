@@ -1,0 +1,78 @@
+"""The supervisor's watch on the host's files, and the limit on what follows from it."""
+
+import os
+import queue
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+
+from spwn_env.entry.supervisor import host_watcher
+from spwn_env.entry.supervisor.host_watcher import HostWatcher
+from spwn_env.entry.supervisor.pace import Pace
+from spwn_env.entry.supervisor.synced_folders import synced_folders
+from spwn_env.model.session import Session
+from tests.support.lab import eventually
+from tests.support.user import write
+
+
+@pytest.fixture
+def work(tmp_path):
+    folder = tmp_path.resolve() / "work"
+    names = ["src/a", "node_modules/x/y", "logs/a.log", "build/kept/a", "nested/.git", "nested/x/a"]
+    write(folder, {".gitignore": "node_modules\nbuild/\n*.log\n", **dict.fromkeys(names, "")})
+    (folder / "link").symlink_to(tmp_path)
+    subprocess.run(["git", "init", "-q"], cwd=folder, check=True)
+    subprocess.run(["git", "add", "-f", "build/kept/a"], cwd=folder, check=True)
+    return folder
+
+
+def test_only_folders_that_may_be_synced_take_a_watch(work):
+    found = {os.path.relpath(path, work) for path in synced_folders(work / ".git", str(work))}
+    assert found == {".", "src", "logs", "build", "build/kept"}
+
+
+def test_changes_are_heard_by_kind_in_new_and_replaced_folders(work):
+    heard = queue.Queue()
+    watcher = HostWatcher(
+        {"own": [work / ".git/MERGE_HEAD"], "shared": [work / ".git/refs"]},
+        heard.put,
+        lambda: synced_folders(work / ".git", str(work)),
+    )
+
+    def kinds(name, patience=10):
+        with pytest.raises(queue.Empty):
+            while heard.get(timeout=0.4):
+                pass
+        write(work, {name: "new"})
+        return heard.get(timeout=patience)
+
+    assert heard.get(timeout=10) == {"own", "shared"}  # whatever happened before it began
+    assert kinds(".git/MERGE_HEAD") == {"own"}
+    assert kinds(".git/refs/heads/topic") == {"shared"}
+    assert kinds("new/deep/a") and kinds("new/deep/b") == {"own"}
+    shutil.rmtree(work / "src")
+    (work / "src").mkdir()
+    assert kinds("src/b") == {"own"}
+    with pytest.raises(queue.Empty):
+        kinds("node_modules/x/z", patience=0.4)
+    watcher.stop()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit is inotify's")
+def test_a_worktree_that_needs_too_many_watches_is_left_to_polling(work, monkeypatch):
+    monkeypatch.setattr(host_watcher, "_most_folders", lambda: 3)
+    watcher = HostWatcher({"own": [work]}, print)
+    eventually(lambda: not watcher.works)
+
+
+def test_sessions_take_turns_and_each_books_one(tmp_path):
+    paces = [Pace(Session(tmp_path / "sessions" / str(n))) for n in range(50)]
+    started = time.monotonic()
+    for pace in paces * 2:
+        pace.ask()
+    assert paces[0].due <= time.monotonic()
+    assert [pace.due for pace in paces] == sorted(pace.due for pace in paces)
+    assert started + 24 < paces[-1].due < time.monotonic() + 26
