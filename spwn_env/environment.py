@@ -58,6 +58,9 @@ class Feature(Part):
         return why, to complete "the environment …"."""
         return None
 
+    def settled(self) -> None:
+        """Setup has ended, well or not, and `state.failures` is up to date: be quick."""
+
     def conditions(self) -> Iterator[str]:
         """Shell tests for a launcher, which hold while `refresh` has nothing to do."""
         return iter(())
@@ -210,6 +213,10 @@ class Environment:
     def _install(self) -> None:
         self.entry.install()
         self.provider.files_changed()
+
+    def settled(self) -> None:
+        for feature in self.features:
+            feature.settled()
 
     def destroy(self, keep: Keep) -> None:
         with self.entry.paused(for_good=True):

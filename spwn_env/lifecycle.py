@@ -16,6 +16,7 @@ from msgspec import structs
 
 from spwn_env import config
 from spwn_env.config import approval
+from spwn_env.config.allow_list import ADDED_LATER
 from spwn_env.entry import launcher
 from spwn_env.environment import Environment
 from spwn_env.errors import Lost, SetupFailed, SpwnEnvError, Unreachable, UsageError
@@ -254,11 +255,13 @@ def _converge(environment: Environment, *, initialized: bool) -> None:
         session.note_failure("setup", failure)
         session.save()
         files.write_atomically(session.step_launcher, environment.entry.launcher())
+        environment.settled()
         session.write_launcher(launcher.script(session, "host/unfinished.sh"))
         raise
     if record.state.failures.pop("setup", None) or not record.was_ready:
         record.was_ready = True
         session.save()
+    environment.settled()
     session.write_launcher(environment.entry.launcher())
 
 
@@ -355,6 +358,8 @@ def _what_changed(record: Record, spec: Spec, fingerprints: Mapping[str, str]) -
     if record.spec is None:
         return ""
     old, new = structs.asdict(record.spec), structs.asdict(spec)
+    if old["allow"] and new["allow"]:  # a ready list that has grown is no reason
+        old["allow"], new["allow"] = (set(each["allow"]) - ADDED_LATER for each in (old, new))
     keys = [key for key in new if new[key] != old[key] and key not in ("asks", "idle_timeout")]
     if keys:
         return f"its config changed ({', '.join(keys).replace('steps', 'setup')})"

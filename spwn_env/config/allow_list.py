@@ -6,7 +6,10 @@ from collections.abc import Iterable
 from spwn_env.config import values
 
 READY_LISTS = {
-    "@claude": ("api.anthropic.com", "claude.ai", "platform.claude.com", "console.anthropic.com"),
+    "@claude": (
+        *("api.anthropic.com", "claude.ai", "platform.claude.com", "console.anthropic.com"),
+        "mcp-proxy.anthropic.com",
+    ),
     "@codex": ("api.openai.com", "auth.openai.com", "chatgpt.com"),
     "@gemini": (
         "generativelanguage.googleapis.com",
@@ -26,6 +29,7 @@ READY_LISTS = {
     "@alpine": ("dl-cdn.alpinelinux.org",),
     "@github": ("github.com", "api.github.com", "codeload.github.com", "*.githubusercontent.com"),
 }
+ADDED_LATER = {"mcp-proxy.anthropic.com"}  # than the first release
 _GROUPS = {
     "@agents": ("@claude", "@codex", "@gemini"),
     "@packages": (

@@ -106,6 +106,7 @@ class State(Struct):
 
     env: dict[str, str] | None = None  # the Plan's variables
     container_env: dict[str, str] = {}  # those inside that a passed value's text refers to
+    agents_home: str | None = None  # of their folders, if not the usual; None in the first release
     agents: list[Any] = []  # written by the first release
     # What failed since the last start -> its cause and remedy: "setup", "services" or a step.
     failures: dict[str, tuple[str, str]] = {}

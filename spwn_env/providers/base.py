@@ -147,6 +147,18 @@ class Provider(ABC):
         """What runs beside the environment has printed."""
         return ""
 
+    def log_followers(self) -> dict[str, list[str]]:
+        """For each thing that runs beside the environment, a command that prints its new output."""
+        return {}
+
+    @property
+    def root_transport(self) -> Transport | None:
+        """Runs commands there as root, where we may. Never for a pane."""
+        return None
+
+    def after_root(self) -> None:  # noqa: B027
+        """Give the user what root has made in the worktree."""
+
     def usage(self) -> Usage | None:
         return None
 

@@ -52,11 +52,11 @@ spwn_revive() {
         --cwd "$spwn_cwd" -- "$@"
 }
 
-spwn_mode=pipe spwn_cwd='' spwn_tries=0
+spwn_mode=pipe spwn_cwd='' spwn_tries=0 spwn_is_headless=yes
 while :; do
     case ${1-} in
         --tty | --pipe | --watch) spwn_mode=${1#--} ;;
-        --cwd) spwn_cwd=$2 && shift ;;
+        --cwd) spwn_cwd=$2 spwn_is_headless='' && shift ;;
         --tries) spwn_tries=$2 && shift ;;
         --) shift && break ;;
         *) break ;;
@@ -65,6 +65,9 @@ while :; do
 done
 spwn_names_a_program "$@" ||
     spwn_refuse "No command was given." "Usage: $0 --tty|--pipe [--cwd DIR] COMMAND…"
+# spwn starts a headless run on a terminal where nobody types. Inside that would be a pipe that
+# never ends, and agents wait for a pipe's end. `spwn-env exec`, where somebody may type, gives --cwd.
+if [ "$spwn_mode$spwn_is_headless" = pipeyes ] && [ -t 0 ]; then exec </dev/null; fi
 
 # spwn opens a session's agent with `--session-id ID` once, and with `--resume ID` ever after. If
 # that first pane was refused, there is nothing to resume, and the session could never open.

@@ -11,9 +11,28 @@ case ${1-} in '' | -*) exit 125 ;; esac # `exec` would run nothing, and might su
 eval "${SPWN_ENV_VALUES-}"
 [ -n "${LANG-}" ] || [ -d /System/Library ] || export LANG=C.UTF-8
 [ -z "${spwn_path_suffix-}" ] || export PATH="$PATH:$spwn_path_suffix"
+[ -z "${SPWN_ENV_PATH_FIRST-}" ] || export PATH="$SPWN_ENV_PATH_FIRST:$PATH"
+# The host's time zone, by its name where the image knows that, and else as a rule.
+if [ -z "${TZ-}" ] && [ -n "${SPWN_ENV_ZONE-}" ]; then
+    export TZ="${SPWN_ENV_ZONE% *}"
+    [ -f "/usr/share/zoneinfo/$TZ" ] || TZ=${SPWN_ENV_ZONE#* }
+fi
+# A terminal that has no description here passes for a common one. Hosts put `env TERM=…` first.
+case $1:${2-} in env:TERM=xterm-256color) ;; env:TERM=?*)
+    spwn_term=${2#TERM=} spwn_known=''
+    for spwn_root in /etc /lib /usr/lib /usr/share; do
+        for spwn_file in "$spwn_root"/terminfo/*/"$spwn_term" ~/.terminfo/*/"$spwn_term"; do
+            [ ! -e "$spwn_file" ] || spwn_known=yes
+        done
+    done
+    [ -n "$spwn_known${TERMINFO-}${TERMINFO_DIRS-}" ] || [ "$spwn_term" = dumb ] || spwn_term=xterm-256color
+    shift 2
+    set -- env "TERM=$spwn_term" "$@"
+    ;;
+esac
 # A login shell's profile may reset PATH; ours puts this back.
 export SPWN_ENV_PATH="$PATH" SPWN_ENV_PANE="$spwn_token"
-unset SPWN_ENV_VALUES SPWN_ENV_KEPT SPWN_ENV_STEP
+unset SPWN_ENV_VALUES SPWN_ENV_KEPT SPWN_ENV_STEP SPWN_ENV_PATH_FIRST SPWN_ENV_ZONE
 spwn_claim=$SPWN_ENV_RUN/$spwn_token
 
 # A worktree that was deleted and made again is an empty folder here, until a restart.

@@ -37,7 +37,7 @@ path=$(tr '\0' '\n' <"$login" | grep '^PATH=')
 
 eval "$section"
 printf '%s\0' "shell=$shell" "machine=$(uname -m)" "libc=$libc"
-for program in bash busybox claude codex gemini git perl setpriv sudo; do
+for program in bash busybox claude codex gemini git opencode perl setpriv sudo; do
     found=$(PATH=${path#PATH=}:$PATH command -v $program) && printf '%s\0' "$program=$found"
 done
 eval "$section; $variables; $section"
