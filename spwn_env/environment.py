@@ -4,6 +4,7 @@ Features contribute to one Plan, and the provider realises it. Each part is impo
 Spec uses it, because `up` is in a hurry.
 """
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -140,6 +141,7 @@ class Environment:
 
     def _features(self) -> Iterator[str]:
         spec, has_home = self.spec, self.support.isolates or self.support.workspace == "sync"
+        binds_in_container = self.support.has_container and self.support.workspace == "bind"
         wanted = {
             "secrets:Secrets": True,
             "ports:Ports": support.uses(spec, "ports") or self.session.record.ports,
@@ -147,6 +149,7 @@ class Environment:
             "allow_list:AllowList": support.uses(spec, "network.allow"),
             "agents.provision:Agents": has_home,
             "setup_cache:SetupCache": support.uses(spec, "setup.inputs"),
+            "host_builds:HostBuilds": sys.platform == "darwin" and binds_in_container,
         }
         return (f"features.{name}" for name, is_wanted in wanted.items() if is_wanted)
 

@@ -51,7 +51,7 @@ def up(
     such as a service's, is only a warning."""
     with _locked(session):
         if rebuild:  # the way to take a token back
-            secrets.forget(session)
+            secrets.take_back(session)
         _open(session, request)
         session.state.failures.clear()  # each is tried again
         _up(session, request, rebuild, ask)

@@ -30,7 +30,7 @@ COMMANDS = {
     "completions": "print a shell completion script",
 }
 # Called by stored launchers and installed hooks, so their arguments can never change.
-INTERNAL_COMMANDS = ("revive", "agent", "hook", "remote")
+INTERNAL_COMMANDS = ("revive", "agent", "hook", "remote", "values")
 
 _VERBOSE = "show each outside command with its time"
 _FORMATTER = partial(argparse.HelpFormatter, width=80)  # asking the terminal imports shutil

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -12,6 +13,10 @@ from spwn_env.model.repo import find_repo, worktree_root
 from spwn_env.util import output
 
 HOSTS = ("spwn", "claude", "wave", "paddock")
+_LOGIN = (
+    "macOS keeps Claude's login in the keychain, where a session cannot read it.\n"
+    "Type /login once, in your first session. That login serves all later ones."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,9 +36,22 @@ def run(args: argparse.Namespace) -> int:
     if root and not args.remove:
         from spwn_env.cli.setup_detect import proposal
 
-        lines += [*proposal(root), *_approval_notice(root)]
+        lines += [*proposal(root), *_advice(root), *_approval_notice(root)]
+    if sys.platform == "darwin" and args.host == "spwn" and not args.remove:
+        lines += ["", _LOGIN]
     print(output.harmless("\n".join(lines)))
     return 0
+
+
+def _advice(root: Path) -> list[str]:
+    from spwn_env import config
+    from spwn_env.providers import support
+
+    with suppress(SpwnEnvError):
+        spec = config.load(find_repo(root), preview=True).spec
+        found = support.load(support.of(spec)).advise(spec)
+        return [line for each in found for line in ("", each.message, each.remedy or "")]
+    return []
 
 
 def _approval_notice(root: Path) -> list[str]:

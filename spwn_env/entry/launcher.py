@@ -24,6 +24,7 @@ _CONTEXT = (
     *("HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "KUBECONFIG"),
     *("DOCKER_CERT_PATH", "DOCKER_CONFIG", "DOCKER_CONTEXT", "DOCKER_HOST", "DOCKER_TLS_VERIFY"),
     *("CLAUDE_CONFIG_DIR", "CODEX_HOME", "SPWN_ENV_IMAGE", "SPWN_ENV_PROVIDER"),
+    "DOCKER_DEFAULT_PLATFORM",
 )
 _SETSID_IN_PYTHON = "import os, sys; os.setsid(); os.execv(sys.argv[1], sys.argv[1:])"
 
@@ -85,7 +86,7 @@ def inside_scripts(environment: Environment, *, run_dir: str, **values: str) -> 
     used = " ".join(text for text in spec.late_env.values() if variables.host_names(text))
     session.state.container_env = {k: v for k, v in (there | spec.env).items() if f":{k}" in used}
     env |= secrets.literal(spec, there) | {"SPWN_ENV_SESSION": session.id, "SPWN_ENV_RUN": run_dir}
-    values["memory_limit"] = str(spec.limits.memory or "")
+    values["memory_remedy"] = provider.memory_remedy()
     named = scripts.assignments(**{f"spwn_{name}": value for name, value in values.items()})
     return {
         "inside.sh": scripts.source("inside/inside.sh"),

@@ -1,7 +1,8 @@
 """The host's variables that a session is given: `pass_env`, ${localEnv:…} and agents' tokens.
 
 A revival starts from a pane, which lacks the hook's variables, and no secret may reach the disk.
-So they are kept in memory (/dev/shm), until `down` or a reboot. macOS has no such place.
+So they are kept in memory until `down` or a reboot: in /dev/shm, or on macOS in shared memory.
+Their names are on the disk, so that a pane can say which were lost.
 """
 
 import os
@@ -11,6 +12,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from shlex import quote
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -22,6 +24,9 @@ from spwn_env.model.plan import Plan
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Spec
 from spwn_env.util import files, output
+
+if TYPE_CHECKING:
+    from spwn_env.util.shared_memory import SharedMemory
 
 VARIABLE = "SPWN_ENV_VALUES"  # carries them all, as shell text, by name and never in an argv
 KEPT_VARIABLE = "SPWN_ENV_KEPT"
@@ -38,8 +43,8 @@ class Secrets(Feature):
     def created(self, plan: Plan) -> None:
         host = known(self.session, self.spec)
         for name in self.spec.pass_env:
-            if name not in host:
-                remedy = "Set it, then run `up --rebuild`."
+            if name not in host and name not in missing(self.session):
+                remedy = "Set it, then run `spwn-env up`."
                 output.warn(f"{name} is in pass_env, but is not set. {remedy}")
         self.refresh()
 
@@ -47,16 +52,53 @@ class Secrets(Feature):
         """Let the launcher give the values to each new command, so a new token needs no rebuild."""
         self.provider.share_secrets()
         path = script_path(self.session)
-        if values := resolve(self.session):
-            _write(path, f"export {VARIABLE}={quote(scripts.exports(values))}\n")
+        # Without the file, a launcher calls `spwn-env values`.
+        text = script(self.session)
+        if not report_missing(self.session) and (text or _noted(self.session)):
+            _write(path, text)
         else:
             _remove(path)
 
 
 def remember(session: Session, spec: Spec | None) -> None:
     """Keep the present values. One that is not set now keeps what it had."""
-    present = {name: os.environ[name] for name in _names(spec) if name in os.environ}
-    _keep(session, {**_recall(session), **present})
+    host = dict(os.environ)
+    if spec and spec.env_files:  # a later command may delete the file
+        from spwn_env.config import env_files
+
+        host |= env_files.values(spec.env_files)
+    _keep(session, _recall(session) | {name: host[name] for name in _names(spec) if name in host})
+    if (names := {*_noted(session), *_recall(session)}) != set(_noted(session)):
+        files.write_atomically(session.passed_names, "\n".join(sorted(names)))
+
+
+def missing(session: Session) -> list[str]:
+    """The names of those that the session was given, and whose values are lost."""
+    if not (noted := _noted(session)):
+        return []
+    host, granted = known(session, session.spec), _names(replace(session.spec, host_names=()))
+    return [name for name in noted if name in granted and name not in host]
+
+
+def report_missing(session: Session) -> bool:
+    if names := missing(session):
+        output.warn(
+            f"Missing from this session: {', '.join(names)}. Passed values are kept only in "
+            "memory, which a restart of this computer clears.\nRun the session-created hook "
+            "again, or `spwn-env up` where they are set. `spwn-env up --rebuild` does without."
+        )
+    return bool(names)
+
+
+def script(session: Session) -> str:
+    """Shell text that hands the values to a launcher."""
+    values = resolve(session)
+    return f"export {VARIABLE}={quote(scripts.exports(values))}\n" if values else ""
+
+
+def has_store() -> bool:
+    """Whether another process can read the values that this one was given."""
+    return not _without_store
 
 
 def packed(session: Session) -> str:
@@ -76,9 +118,9 @@ def known(session: Session, spec: Spec) -> dict[str, str]:
         from spwn_env.config import env_files
 
         host |= env_files.values(spec.env_files)
-    output.hide(
-        host[name] for name in _names(spec) if name in host and _looks_secret(name, host[name])
-    )
+    # What `pass_env` names is a secret. An env file or a ${localEnv:…} holds plain settings too.
+    given = (name for name in _names(spec) if name in host)
+    output.hide(host[n] for n in given if n in spec.pass_env or _looks_secret(n, host[n]))
     return host
 
 
@@ -120,6 +162,29 @@ def forget(session: Session) -> None:
     _without_store.pop(session.name, None)
     _remove(STORE / session.name)
     _remove(script_path(session))
+    if memory := _shared_memory():
+        with suppress(OSError):
+            memory.put(session.name, None)
+
+
+def take_back(session: Session) -> None:
+    """Forget them, and do not miss them."""
+    forget(session)
+    session.passed_names.unlink(missing_ok=True)
+
+
+def _noted(session: Session) -> list[str]:
+    with suppress(FileNotFoundError):
+        return os.fsdecode(session.passed_names.read_bytes()).splitlines()
+    return []
+
+
+def _shared_memory() -> "SharedMemory | None":
+    if STORE.parent.is_dir():
+        return None
+    from spwn_env.util.shared_memory import SharedMemory
+
+    return SharedMemory(files.state_dir() / "memory")
 
 
 def _names(spec: Spec | None) -> list[str]:
@@ -132,6 +197,8 @@ def _names(spec: Spec | None) -> list[str]:
 
 def _looks_secret(name: str, value: str) -> bool:
     """Regions, words such as "production", bare addresses and paths turn up everywhere."""
+    if variables.names_a_secret(name):
+        return len(value) >= 6
     if name.endswith(("_MODEL", "_REGION")) or re.fullmatch(r"https?://[\w.:-]+/?", value):
         return False
     is_word = value.isalpha() and value.islower() and len(value) < 12
@@ -148,15 +215,24 @@ def _store_is_ours() -> bool:
 
 def _recall(session: Session) -> dict[str, str]:
     path = STORE / session.name
-    if not _store_is_ours():
-        return _without_store.get(session.name, {})
-    return _unpack(path.read_bytes()) if path.exists() else {}
+    if session.name in _without_store:
+        return _without_store[session.name]
+    if memory := _shared_memory():
+        return _unpack(memory.get(session.name) or b"")
+    return _unpack(path.read_bytes()) if _store_is_ours() and path.exists() else {}
 
 
 def _keep(session: Session, values: dict[str, str]) -> None:
+    if values == _recall(session):
+        return
+    _without_store.pop(session.name, None)
+    if memory := _shared_memory():
+        with suppress(OSError):
+            memory.put(session.name, _pack(values))
+    else:
+        _write(STORE / session.name, _pack(values))
     if values != _recall(session):
         _without_store[session.name] = values
-        _write(STORE / session.name, _pack(values))
 
 
 def _pack(values: Mapping[str, str]) -> bytes:

@@ -68,6 +68,8 @@ class Session:
     compose_file = _File("compose.json")
     labels_file = _File("labels")
     alerts = _File("alerts")  # what changed that no mount could protect
+    passed_names = _File("passed")  # of the host's variables that it was given
+    stand_ins_dir = _File("stand-ins")  # its own folders, in place of those built for the host
     leases_dir = _File("leases")
     expires = _File("expires")
     predecessor = _File("predecessor")  # names the container of spwn's example hook

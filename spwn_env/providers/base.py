@@ -120,6 +120,10 @@ class Provider(ABC):
         """The variables that a process there starts with."""
         return {}
 
+    def memory_remedy(self) -> str:
+        """For a command that was killed for lack of it. Empty where that cannot be told."""
+        return "Raise limits.memory." if self.spec.limits.memory else ""
+
     def is_idle(self) -> bool:
         """Whether no process of the user's runs there."""
         return True
@@ -166,6 +170,11 @@ class Provider(ABC):
     @abstractmethod
     def diagnose(cls, spec: Spec) -> Iterator[Finding]:
         """For `doctor`: whether such a session could be made. It changes nothing."""
+
+    @classmethod
+    def advise(cls, spec: Spec) -> Iterator[Finding]:
+        """For `init`: the warnings of `diagnose` that bear on what to put in the config."""
+        return iter(())
 
     @classmethod
     def leftovers(cls, spec: Spec | None, down: Callable[[Session], bool]) -> Iterator[Leftover]:

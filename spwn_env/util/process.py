@@ -14,7 +14,7 @@ from typing import IO, NamedTuple
 
 from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError
-from spwn_env.util import output
+from spwn_env.util import logs, output
 from spwn_env.util.files import PACKAGE
 
 _LONGEST_LINE = 1 << 16
@@ -96,16 +96,14 @@ def stream(
     tail: deque[str] = deque(maxlen=20)
     tied = ["/bin/sh", str(scripts.FOLDER / "host/tied.sh"), *argv]
     pipe = subprocess.PIPE
-    with (
-        open(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "wb", 0) as file,
-        subprocess.Popen(
-            tied, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, env=env, cwd=cwd, bufsize=0
-        ) as child,
-    ):
+    logs.append(log, b"")
+    with subprocess.Popen(
+        tied, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, env=env, cwd=cwd, bufsize=0
+    ) as child:
         assert child.stdin and child.stdout
         for lines in _read_lines(child, child.stdout, on_silence):
             text = output.harmless(lines)
-            file.write(text.encode() + b"\n")
+            logs.append(log, text.encode() + b"\n")
             tail.extend(text.split("\n"))
             if on_line:
                 for line in text.split("\n"):

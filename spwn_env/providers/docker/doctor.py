@@ -1,14 +1,25 @@
 """Does the engine answer, has it the image, and what is cached on it?"""
 
+import os
+import shutil
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
-from spwn_env.model.finding import Finding
+import msgspec
+
+from spwn_env.errors import SpwnEnvError
+from spwn_env.model.finding import Finding, failed
+from spwn_env.model.repo import Repo, find_repo
 from spwn_env.model.spec import Spec
-from spwn_env.providers.docker import endpoint, snapshots
+from spwn_env.model.system import Vm
+from spwn_env.providers import mounts, support
+from spwn_env.providers.docker import endpoint, platform, snapshots, vm, vm_advice
+from spwn_env.providers.docker.container import CACHE_LABEL
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.transports import ssh
 from spwn_env.transports.shell import Shell
-from spwn_env.util import output
+from spwn_env.util import files, output
 
 
 def diagnose(spec: Spec) -> Iterator[Finding]:
@@ -22,12 +33,18 @@ def diagnose(spec: Spec) -> Iterator[Finding]:
     version = engine.api("GET", "/version")
     name = "Podman" if engine.is_podman() else "Docker"
     yield Finding("engine", "ok", f"{name} {version['Version']} at {engine.endpoint.host}")
+    yield from _helpers(engine)
+    if product := _vm_of(engine):
+        yield from _shared_folders(product, engine, spec)
+    yield from advise(spec)
+    wanted = platform.of_session(spec)
     if not spec.image:
         yield Finding("image", "ok", "It is built when a session needs it.")
-    elif engine.inspect("images", spec.image):
+    elif platform.find(engine, spec.image, wanted):
         yield Finding("image", "ok", f"{spec.image} is here.")
     else:
-        remedy = f"The first session pulls it. To do that now: docker pull {spec.image}"
+        flag = wanted and f"--platform={wanted} "
+        remedy = f"The first session pulls it. To do that now: docker pull {flag}{spec.image}"
         yield Finding("image", "warning", f"{spec.image} is not on the engine.", remedy)
     for snapshot in snapshots.stored():
         if about := snapshot.about:
@@ -36,3 +53,51 @@ def diagnose(spec: Spec) -> Iterator[Finding]:
             yield Finding(
                 "snapshot", "ok", f"{about.repo}: {holds}; {output.size(about.size)}; {users}"
             )
+
+
+def advise(spec: Spec) -> Iterator[Finding]:
+    """It asks the engine nothing."""
+    if not spec.ssh:
+        yield from vm_advice.findings(_vm_of(Engine.current()), spec, _repo())
+
+
+def _vm_of(engine: Engine) -> Vm | None:
+    host = engine.endpoint.host
+    return vm.behind(host) if host.startswith("unix://") else None
+
+
+def _repo() -> Repo | None:
+    with suppress(SpwnEnvError):
+        return find_repo(os.getcwd())
+    return None
+
+
+def _helpers(engine: Engine) -> Iterator[Finding]:
+    path, names = Path(engine.endpoint.config_dir, "config.json"), []
+    with suppress(OSError, AttributeError, msgspec.MsgspecError):
+        config = msgspec.json.decode(path.read_bytes())
+        names = [config.get("credsStore"), *(config.get("credHelpers") or {}).values()]
+    for helper in dict.fromkeys(f"docker-credential-{name}" for name in names if name):
+        if not shutil.which(helper, path=engine.search_path()):
+            message = f"{helper} is not installed, so builds and private images may fail."
+            yield Finding("engine", "warning", message, f"Install it, or take it out of {path}.")
+
+
+def _shared_folders(product: Vm, engine: Engine, spec: Spec) -> Iterator[Finding]:
+    paths = [mount.source for mount in spec.mounts if mount.kind == "bind"]
+    paths += spec.services.host_files() if spec.services else []
+    if support.of(spec).workspace == "bind":
+        state = next(p for p in (files.state_dir(), *files.state_dir().parents) if p.exists())
+        paths += [os.path.realpath(state), *([repo.main] if (repo := _repo()) else [])]
+    paths = [path for path in paths if os.path.exists(path) and not mounts.is_of_vm(path)]
+    # Looking takes an image with a shell. Before the first session there may be none.
+    ours = (image["Id"] for image in engine.labelled("images", f"{CACHE_LABEL}=user"))
+    chosen = engine.inspect("images", spec.image) if spec.image else None
+    if not (paths and (image := chosen["Id"] if chosen else next(ours, None))):
+        return
+    shared = vm.SharedFolders(product, engine, lambda: str(image))
+    unshared = [path for path in paths if not shared.try_mount(path)]
+    for path in unshared:
+        yield failed("sharing", vm.not_shared(product, path))
+    if not unshared:
+        yield Finding("sharing", "ok", f"{product.name} can mount {', '.join(paths)}")

@@ -182,6 +182,13 @@ class DockerProvider(BindProvider, SyncProvider):
         entries = (entry.partition("=") for entry in config.get("Env") or [])
         return {name: value for name, _, value in entries} | {"HOME": self.system().home}
 
+    def memory_remedy(self) -> str:
+        product = self.machine.vm
+        more = product and f"give {product.name}'s VM more with {product.memory_setting}"
+        if self.spec.limits.memory:
+            return f"Raise limits.memory{f', or {more}' if more else ''}."
+        return f"Docker's machine ran out of it: {more or 'run less at a time'}."
+
     def is_idle(self) -> bool:
         """Nothing runs but init, and the main process's shell and sleep."""
         return sum(container.RELAY not in line for line in self._container.processes()) <= 3
@@ -232,6 +239,7 @@ class DockerProvider(BindProvider, SyncProvider):
             "docker": join(engine.argv()),
             "container": self.session.name,
             "user": system.user,
+            "memory_remedy": self.memory_remedy(),
             "step_user": privileges.step_user(self.spec, system),
             "setpriv": system.programs["setpriv"] if may_sudo else "",
         }
@@ -319,6 +327,12 @@ class DockerProvider(BindProvider, SyncProvider):
         from spwn_env.providers.docker import doctor
 
         return doctor.diagnose(spec)
+
+    @classmethod
+    def advise(cls, spec: Spec) -> Iterator[Finding]:
+        from spwn_env.providers.docker import doctor
+
+        return doctor.advise(spec)
 
     @classmethod
     def leftovers(cls, spec: Spec | None, down: Callable[[Session], bool]) -> Iterator[Leftover]:

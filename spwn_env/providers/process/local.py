@@ -1,6 +1,7 @@
 """This machine, with no isolation; sandbox.py adds some."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,8 @@ from spwn_env.model.spec import Spec
 from spwn_env.model.system import Machine, System
 from spwn_env.providers.base import BindProvider, Keep, Observation, Resolution
 from spwn_env.util import process
+
+_OFFSPRING = "offspring.py"
 
 
 class LocalProvider(BindProvider):
@@ -34,8 +37,8 @@ class LocalProvider(BindProvider):
         return {name: os.environ[name] for name in ("HOME", "USER") if name in os.environ}
 
     def create(self, plan: Plan) -> None:
-        script = "without-terminal.sh"
-        self.session.install_scripts({script: scripts.source(f"host/{script}")})
+        names = ["without-terminal.sh", *([] if _can_read_variables() else [_OFFSPRING])]
+        self.session.install_scripts({name: scripts.source(f"host/{name}") for name in names})
 
     def inspect(self) -> Observation:
         session = self.session
@@ -46,8 +49,12 @@ class LocalProvider(BindProvider):
         self.create(plan())
 
     def destroy(self, keep: Keep) -> None:
-        reap = scripts.source("inside/reap.sh")
-        process.run(["/bin/sh", "-c", reap, "sh", self.session.token_prefix], timeout=30)
+        reap, pids = scripts.source("inside/reap.sh"), []
+        notes = [str(path) for path in self.session.panes_dir.glob("[!.]*.offspring")]
+        if notes:
+            lister = [sys.executable, "-I", "-S", str(scripts.FOLDER / "host" / _OFFSPRING)]
+            pids = process.run([*lister, "list", *notes], timeout=30).stdout.decode().split()
+        process.run(["/bin/sh", "-c", reap, "sh", self.session.token_prefix, *pids], timeout=30)
 
     def direct_entry(self) -> tuple[str, dict[str, str]]:
         return "host/local.sh", {
@@ -60,6 +67,11 @@ class LocalProvider(BindProvider):
     @classmethod
     def diagnose(cls, spec: Spec) -> Iterator[Finding]:
         yield Finding("engine", "ok", "Sessions run on this machine, with no isolation.")
+
+
+def _can_read_variables() -> bool:
+    """Those of other processes, by which reap.sh knows a command's."""
+    return os.path.isdir("/proc/self")
 
 
 def _login_shell() -> str:

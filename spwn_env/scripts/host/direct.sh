@@ -105,6 +105,8 @@ done
 if [ -O "${spwn_values%/*}" ] && [ -r "$spwn_values" ] && [ -z "${SPWN_ENV_STEP-}" ]; then
     # shellcheck disable=SC1090
     . "$spwn_values"
+elif [ -e "$spwn_folder/passed" ] && [ -z "${SPWN_ENV_STEP-}" ]; then
+    eval "$(spwn_env values -- "$spwn_folder" "$spwn_tries" </dev/null)"
 fi
 
 # The session may have put a link there. On a full disk the file stays empty: one try is all we get.

@@ -52,9 +52,11 @@ Reopen this pane to go on."
     case $spwn_status in
         129 | 130 | 141 | 143) return ;; # the client was signalled, or its reader has gone
         137)
-            set -- container inspect -f '{{.State.OOMKilled}}' "$spwn_container"
-            [ "$(spwn_engine_call "$@" 2>&1)" != true ] ||
-                spwn_why="The container was killed for lack of memory. Raise limits.memory."
+            # Not OOMKilled, which stays set once any process was killed for memory.
+            set -- events --since=1m --until=0s '--format={{.Action}}' --filter=event=oom \
+                --filter=event=kill "--filter=container=$spwn_container"
+            [ "$(spwn_engine_call "$@" 2>&1 | tail -n 1)" != oom ] ||
+                spwn_why="The container was killed for lack of memory. $spwn_memory_remedy"
             ;;
     esac
     echo "spwn-env: $spwn_why" >&2

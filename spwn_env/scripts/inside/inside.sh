@@ -51,7 +51,7 @@ esac
 spwn_count_memory_kills() {
     spwn_kills=0
     for spwn_file in /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control; do
-        [ -n "${spwn_memory_limit-}" ] && [ -r "$spwn_file" ] || continue
+        [ -n "${spwn_memory_remedy-}" ] && [ -r "$spwn_file" ] || continue
         while read -r spwn_event spwn_count; do
             [ "$spwn_event" != oom_kill ] || spwn_kills=$spwn_count
         done <"$spwn_file"
@@ -68,7 +68,7 @@ if cd "${spwn_cwd:-$spwn_worktree}"; then
     spwn_status=$?
     [ "$spwn_status" != 137 ] || spwn_count_memory_kills
     if [ "$spwn_kills" != "$spwn_kills_before" ]; then
-        echo "spwn-env: The command was killed for lack of memory. Raise limits.memory." >&9
+        echo "spwn-env: The command was killed for lack of memory. $spwn_memory_remedy" >&9
     fi
 else
     printf 'spwn-env: The folder %s does not exist in the environment.\n%s\n' \

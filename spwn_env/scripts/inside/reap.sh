@@ -1,11 +1,13 @@
 #!/bin/sh
-# Usage: reap.sh TOKEN
+# Usage: reap.sh TOKEN [PID…]
 # Ends the processes that have SPWN_ENV_PANE=TOKEN, and their descendants. A process group would
 # miss those in a session of their own, such as Claude's Bash tool. A prefix matches many tokens.
+# The PIDs are ended too: macOS hides the variables of its own programs.
 # Fails if it cannot start the processes that it needs to look.
 # shellcheck disable=SC2009,SC2013,SC2086
 tag=SPWN_ENV_PANE=$1
 found=' '
+for pid; do [ "$pid" = "$1" ] || found="$found$pid "; done
 
 tagged() {
     if [ -d /proc/self ]; then

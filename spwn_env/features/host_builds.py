@@ -1,0 +1,75 @@
+"""Dependencies that were installed on a Mac, which spwn copies into each new worktree.
+
+They cannot run in a container, and installing over them would break them for the Mac. So the
+session gets an empty folder of its own in their place.
+"""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from spwn_env.environment import Feature
+from spwn_env.model.plan import Plan
+from spwn_env.model.spec import Mount
+from spwn_env.util import files, output
+
+_REMEDIES = {"node_modules": "npm ci", ".venv": "uv sync", "venv": "python3 -m venv venv"}
+_MACH_O = (b"\xcf\xfa\xed\xfe", b"\xce\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
+_OF_A_MAC = r"/(Users|Library|Applications|System|opt/homebrew|opt/local|usr/local/(Cellar|opt))/"
+
+
+class HostBuilds(Feature):
+    def prepare(self) -> None:
+        worktree = Path(self.session.repo.worktree)
+        for name in _REMEDIES:
+            folder = worktree / name
+            if folder.is_dir() and not folder.is_symlink() and _is_of_a_mac(folder):
+                files.private_dir(self.session.stand_ins_dir / name)
+
+    def contribute(self, plan: Plan) -> None:
+        for name in self._hidden(plan):
+            target = os.path.join(self.session.repo.worktree, name)
+            plan.mount(Mount(str(self.session.stand_ins_dir / name), target))
+
+    def created(self, plan: Plan) -> None:
+        for name in () if self.spec.steps else self._hidden(plan):
+            output.warn(
+                f"{name} was installed for macOS and cannot run inside, so the session has its "
+                f"own, which starts empty.\nInstall there, as with `{_REMEDIES[name]}`, or add "
+                "that command to `[setup]` in .spwn/env.toml."
+            )
+
+    def _hidden(self, plan: Plan) -> list[str]:
+        """A cached setup's folders hide the host's already."""
+        cached = self.spec.cache.outputs if self.spec.cache else ()
+        names = (name for name in _REMEDIES if name not in (*plan.outputs, *cached))
+        return [name for name in names if (self.session.stand_ins_dir / name).is_dir()]
+
+
+def _is_of_a_mac(folder: Path) -> bool:
+    python = folder / "bin/python"
+    if re.match(_OF_A_MAC, os.path.realpath(python)) and _leads_out(python, folder):
+        return True
+    with suppress(OSError):
+        settings = (folder / "pyvenv.cfg").read_text(errors="replace")
+        if re.search(rf"(?m)^home *= *{_OF_A_MAC}", settings) or _is_mach_o(str(python)):
+            return True
+    return any(
+        _is_mach_o(os.path.join(parent, name))
+        for parent, _, names in os.walk(folder)
+        for name in names
+        if name.endswith((".node", ".dylib", ".so")) or "." not in name
+    )
+
+
+def _leads_out(link: Path, folder: Path) -> bool:
+    return link.is_symlink() and not Path(os.path.realpath(link)).is_relative_to(folder)
+
+
+def _is_mach_o(path: str) -> bool:
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return file.read(4) in _MACH_O
+    return False
