@@ -178,7 +178,8 @@ class Environment:
         with self.entry.paused():
             self.provider.prepare()
             self.session.record.shell = self.spec.shell or self.provider.system().shell
-            for feature in self.features:
+            # The workspace is first here: a cached setup runs in `prepare`, on the session's git.
+            for feature in (self.workspace, *self.features[:-1]):
                 feature.prepare()
             plan = self.plan()
             self.provider.create(plan)

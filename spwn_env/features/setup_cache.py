@@ -134,6 +134,7 @@ class SetupCache(Feature):
     def _set_up(self) -> Written:
         repo, environment = self.session.repo, Environment(self.session, self._portable_spec())
         environment.entry.install()
+        self.provider.files_changed()
         began = time.time_ns()
         for step in environment.spec.steps_of(CACHEABLE).values():
             steps.run_inside(environment, step, with_agents=False)

@@ -25,6 +25,16 @@ copy_files() {
     done
 }
 
+# The git folder outlives a rebuild. Take back what the last setup set, to see this one set it.
+before() {
+    if [ -f "$common/setup-settings" ]; then
+        while IFS='=' read -r key value; do
+            git config --file "$common/config" --fixed-value --unset-all -- "$key" "$value" || :
+        done <"$common/setup-settings"
+    fi
+    cat "$common/config" >"$notes/before"
+}
+
 save() {
     git config --file "$notes/before" --list >"$notes/listed"
     git config --file "$common/config" --list | grep -vxFf "$notes/listed" >"$notes/settings" || :
@@ -32,7 +42,7 @@ save() {
     hooks=$(git config --file "$common/config" core.hooksPath) || return 0
     case $hooks in '' | . | /* | '~'* | *..*) return 0 ;; esac
     (cd "$worktree" && changed_files "./$hooks") | copy_files "$worktree" "$notes/work"
-    # This session may have had the setting already, from an earlier setup.
+    # This session may have had the setting from the host, and the next may not.
     [ ! -d "$notes/work" ] || printf 'core.hookspath=%s\n' "$hooks" >>"$notes/settings"
 }
 
@@ -45,12 +55,14 @@ replay() {
         esac
         git config --file "$common/config" "$how" -- "$key" "$value"
     done <"$notes/settings"
+    # Only in a session's own git folder, which has this mark.
+    [ ! -f "$notes/settings" ] || [ ! -e "$common/spwn-env" ] || cat "$notes/settings" >"$common/setup-settings"
     [ ! -d "$notes/git" ] || (cd "$notes/git" && find . ! -type d) | copy_files "$notes/git" "$common"
     [ ! -d "$notes/work" ] || (cd "$notes/work" && find . ! -type d) | copy_files "$notes/work" "$worktree"
 }
 
 case $1 in
-    before) cat "$common/config" >"$notes/before" ;;
+    before) before ;;
     save)
         if command -v git >/dev/null; then save; fi
         rm -f "$notes/before" "$notes/listed"
