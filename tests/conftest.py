@@ -6,7 +6,16 @@ pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.fixtures"]
 
 # These start first, so that no worker is left alone with a long group at the end.
-SLOW = ("kubernetes", "ssh", "podman", "docker_sync", "faults", "claude_host", "cached_setup")
+SLOW = (
+    "mac",
+    "kubernetes",
+    "ssh",
+    "podman",
+    "docker_sync",
+    "faults",
+    "claude_host",
+    "cached_setup",
+)
 
 
 def group_of(item):

@@ -18,7 +18,7 @@ from spwn_env.providers import support
 from tests.support import lab, network, targets
 from tests.support.samples import awkward
 from tests.support.spwn import Spwn
-from tests.support.user import EMAIL, NAME, User, write
+from tests.support.user import EMAIL, NAME, write
 
 TARGETS = targets.discover()
 GREETING = 'it\'s "quoted", $HOME `id`\nand has two lines'
@@ -46,7 +46,7 @@ FEATURES = {
     params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in TARGETS],
 )
 def target(request, shared_cache):
-    with User(shared_cache) as user:
+    with TARGETS[request.param].new_user(shared_cache) as user:
         yield TARGETS[request.param](user, request)
 
 

@@ -206,7 +206,7 @@ class Session:
     def pane(self, *command, key="exec", env=None, **size):
         """An interactive pane. With no command, a shell pane."""
         command = command or [self.values.get("execShell", "/bin/sh")]
-        argv = self.argv(*command, key=key, env=env)
+        argv = self.user.on_machine(self.argv(*command, key=key, env=env), self._folder())
         self.panes.append(Terminal(argv, env=self.spwn.daemon_env, cwd=self._folder(), **size))
         return self.panes[-1]
 
@@ -219,7 +219,7 @@ class Session:
 
     def run(self, *command, key="execHeadless", env=None, **options):
         """Through a prefix, on pipes. Fails on a non-zero exit unless check=False."""
-        argv = self.argv(*command, key=key, env=env)
+        argv = self.user.on_machine(self.argv(*command, key=key, env=env), self._folder())
         return run(argv, env=self.spwn.daemon_env, cwd=self._folder(), **options)
 
     def sh(self, script, *args, **options):

@@ -84,8 +84,8 @@ def remove_folder(folder):
 
 
 class User:
-    def __init__(self, cache=None, program=None):
-        self.root = scratch_folder()
+    def __init__(self, cache=None, program=None, root=None):
+        self.root = root or scratch_folder()
         self.home, self.bin = self.root / "home", self.root / "bin"
         self.state = self.home / ".local/state/spwn-env"
         self.cache = Path(cache or self.home / ".cache") / "spwn-env"
@@ -123,7 +123,12 @@ class User:
 
     def run(self, *argv, cwd=None, env=None, **options):
         """Run to the end, with pipes. Fails on a non-zero exit unless check=False."""
-        return run(argv, env=self.environment(env), cwd=cwd or self.root, **options)
+        cwd = cwd or self.root
+        return run(self.on_machine(argv, cwd), env=self.environment(env), cwd=cwd, **options)
+
+    def on_machine(self, argv, cwd):
+        """The words that run a command on the user's machine."""
+        return argv
 
     def spwn_env(self, *args, **options):
         result = self.run("spwn-env", *args, **options)

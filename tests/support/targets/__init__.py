@@ -12,6 +12,7 @@ from typing import ClassVar
 
 from spwn_env.features import secrets
 from spwn_env.model.session import Session
+from tests.support.user import User
 
 
 class Target:
@@ -24,6 +25,10 @@ class Target:
     untestable: ClassVar[dict[str, str]] = {}
     # Ways to break an environment that its prefix must heal: each is a method taking a session.
     faults: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def new_user(cls, cache):
+        return User(cache)
 
     def __init__(self, user, request):
         """Prepare the user's machine. `request` gives module- and session-scoped fixtures."""
