@@ -1,4 +1,6 @@
-"""Entering where the environment shares our files: the launcher needs no help."""
+"""Entering where the environment shares our files: the launcher starts a command by itself."""
+
+from contextlib import AbstractContextManager, nullcontext
 
 from spwn_env.entry import launcher
 from spwn_env.environment import Entry
@@ -28,12 +30,29 @@ class DirectEntry(Entry):
         return launcher.script(
             self.session,
             part,
+            "host/lasting.sh",
             "host/direct.sh",
             detach=launcher.detach_command(),
             values=str(secrets.script_path(self.session)),
             needs_no_repair=" &&\n".join(conditions) or ":",
             in_step=str(self.session.in_step) if self.session.state.has_private_git else "",
+            is_supervised="yes" if self.session.state.has_private_git else "",
             login_is_shared=login.shell_test() if isolates else ":",
             has_agent_folders="yes" if isolates else "",
             **variables,
         )
+
+    def paused(self, *, for_good: bool = False) -> AbstractContextManager[None]:
+        if not (for_good or self.session.supervisor_dir.exists()):  # no command has lasted yet
+            return nullcontext()
+        from spwn_env.entry.supervisor import client
+
+        return client.paused(self.session, for_good=for_good)
+
+    def resume(self) -> None:
+        """A pane that needs a supervisor starts one."""
+        if self.session.supervisor_dir.exists():
+            from spwn_env.entry.supervisor import client
+
+            if client.is_outdated(self.session):
+                client.stop(self.session)

@@ -2,8 +2,7 @@
 
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from shlex import join, quote
 
 from spwn_env import scripts
@@ -56,20 +55,13 @@ class SupervisedEntry(Entry):
             client_for_steps=join(self.provider.step_transport.argv(enter)),
         )
 
-    @contextmanager
-    def paused(self, *, for_good: bool = False) -> Iterator[None]:
-        if for_good:
-            with client.barred(self.session):
-                yield
-        else:
-            client.stop(self.session)
-            yield
-            client.stop(self.session)  # an open pane may have started one from a half-made record
+    def paused(self, *, for_good: bool = False) -> AbstractContextManager[None]:
+        return client.paused(self.session, for_good=for_good)
 
     def resume(self) -> None:
         session = self.session
         # Without a store, its environment is the only place for new values.
-        has_old_values = not secrets.STORE.exists() and secrets.resolve(session)
+        has_old_values = not secrets.has_store() and secrets.resolve(session)
         if has_old_values or client.is_outdated(session):
             client.stop(session)
         is_running, is_forwarded = client.is_running(session), bool(self.provider.forwarder())

@@ -60,3 +60,33 @@ def test_each_has_its_own_variables_and_its_own_end(user, spwn, image):
     assert supervisor_of(two) == survivor
     two.delete()
     lab.eventually(lambda: has_ended(survivor) and has_ended(last_parent))
+
+
+@pytest.mark.parametrize("workspace", ["bind", "sync"])
+def test_git_is_carried_under_an_open_pane_even_after_a_kill(user, spwn, image, workspace):
+    repo = user.repo({"image": image, "workspace": workspace})
+    session = spwn.create(repo)
+    pane = session.pane("sh", "-c", 'echo ready; while read -r line; do eval "$line"; done')
+    pane.expect("ready")
+
+    def commit_inside(subject):
+        pane.type(f"git commit -qm {subject} --allow-empty\n")
+        lab.eventually(lambda: user.git(session.worktree, "log", "-1", "--format=%s") == subject)
+
+    def expect_inside(revision, subject):
+        pane.type(
+            f"until git log -1 --format=seen:%s {revision} | grep {subject}; do sleep .1; done\n"
+        )
+        pane.expect(f"seen:{subject}")
+
+    commit_inside("First")
+    user.commit(session.worktree, {"file": "1"}, "Turn")
+    expect_inside("HEAD", "Turn")
+    user.commit(repo, {"other": "1"}, "Trunk")
+    expect_inside("main", "Trunk")
+    kill_supervisor(session)
+    commit_inside("Second")
+    supervisor = supervisor_of(session)
+    session.delete()
+    lab.eventually(lambda: has_ended(supervisor))
+    assert user.leftovers() == []

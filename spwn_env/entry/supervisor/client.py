@@ -33,7 +33,18 @@ def start(session: Session) -> None:
 
 
 @contextmanager
-def barred(session: Session) -> Iterator[None]:
+def paused(session: Session, *, for_good: bool) -> Iterator[None]:
+    if for_good:
+        with _barred(session):
+            yield
+    else:
+        stop(session)
+        yield
+        stop(session)  # an open pane may have started one from a half-made record
+
+
+@contextmanager
+def _barred(session: Session) -> Iterator[None]:
     """Stop the supervisor, and let no open pane start another."""
     folder = session.supervisor_dir
     with ExitStack() as held:

@@ -32,7 +32,7 @@ class SyncedCommands(Duty):
         self._connection = Connection(self._provider, inspects=True)
         self._loop = SyncLoop(environment, self._connection, self._panes)
         # Without /dev/shm, the hook's secrets live on only in our environment.
-        holds_secrets = secrets.resolve(self._session) and not secrets.STORE.exists()
+        holds_secrets = secrets.resolve(self._session) and not secrets.has_store()
         self._stays = bool(self._provider.forwarder() or holds_secrets)
 
     def run(self) -> NoReturn:

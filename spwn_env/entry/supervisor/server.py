@@ -31,6 +31,12 @@ def duties(environment: Environment) -> Iterator[Duty]:
         from spwn_env.entry.supervisor.commands import SyncedCommands
 
         yield SyncedCommands(environment)
+    elif environment.session.state.has_private_git:
+        from spwn_env.entry.supervisor.carry_loop import CarryLoop
+        from spwn_env.entry.supervisor.lasting_panes import LastingPanes
+
+        yield (panes := LastingPanes(environment.session))
+        yield CarryLoop(environment, panes)
 
 
 def serve(session_folder: Path, reply: Callable[[str], None]) -> None:

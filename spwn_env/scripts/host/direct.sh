@@ -36,7 +36,9 @@ spwn_client() {
 # Gives up on a command that has not started: after 9 s of a silent engine, or 2 min of a busy one.
 spwn_tick() {
     spwn_rounds=0
-    while sleep 2; do
+    sleep 0.2 # a command that ends sooner is carried at its start and its end alone
+    spwn_call_supervisor
+    while spwn_pause; do
         if spwn_is_waiting; then
             spwn_ping &
             sleep 7
@@ -69,7 +71,7 @@ spwn_watch() {
             spwn_carry sync
             ;;
     esac
-    rm -f "$spwn_pipe" "$spwn_pipe.hung" "$spwn_waiting"
+    rm -f "$spwn_pipe" "$spwn_pipe.hung" "$spwn_pipe.ticks" "$spwn_waiting"
     eval "$spwn_login_is_shared" || spwn_env agent login
     kill -- -$$
 }
