@@ -9,7 +9,7 @@ SPREAD = --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 QUICK = $(addprefix tests/e2e/test_,conformance.py spwn.py transcripts.py docker_git.py) \
 	-k 'not conformance or (docker and not ssh)'
 
-.PHONY: test quick unit lint format demo bench soak
+.PHONY: test quick unit lint format demo bench soak differential
 
 test:
 	$(RUN) run pytest $(or $(ARGS),$(SPREAD))
@@ -19,6 +19,9 @@ quick:
 
 unit:
 	$(RUN) tool pytest tests/unit $(or $(ARGS),--numprocesses $(WORKERS) --dist worksteal)
+
+differential:
+	LAB_ALL_CONFIGS=1 $(RUN) run pytest tests/e2e/test_differential.py $(ARGS)
 
 lint:
 	$(RUN) tool ruff check

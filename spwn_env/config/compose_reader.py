@@ -59,9 +59,10 @@ class Reader:
         self.scanned: set[tuple[str, str]] = set()  # a Compose file, and its paths' base
         self.names: set[str] = set()  # every variable that they name
         self.public: set[str] = set()  # those that are part of a path, a port or a name
+        self.aliases: dict[str, dict[str, str]] = {}  # by env file and name
         self.defaults: dict[str, str] = {}  # a name in .env -> its alias
         self.included: dict[str, str] = {}  # the same, of included projects
-        self.given: list[str] = []  # the aliases of what services get by `env_file`
+        self.given: dict[str, None] = {}  # the aliases of what services get by `env_file`
         self.withheld: dict[str, str] = {}  # by a host variable's name, or by alias
 
     def model(self) -> Any:
@@ -144,7 +145,7 @@ class Reader:
             )
         if not _is_free(keys):
             return text
-        given = [each for each in self.given if env_files.unaliased(each) == keys[-1]]
+        given = self._given_as([keys[-1]])
         for source in filter(self._is_secret, reversed(given)):
             if self.withheld[source] == text:
                 return _late(source)
@@ -153,9 +154,12 @@ class Reader:
             if variables.expand_host(found, self.withheld) == text:
                 # An env file's line may also refer to the lines above it.
                 used = {name for each in given for name in _references(self.withheld.get(each, ""))}
-                near = [each for each in self.given if env_files.unaliased(each) in used]
-                return self._aliased(found, near)
+                return self._aliased(found, self._given_as(used))
         return self._aliased(text, origins)  # such as a value that was split into words
+
+    def _given_as(self, names: Iterable[str]) -> list[str]:
+        aliases = (each.get(name) for name in names for each in self.aliases.values())
+        return [each for each in aliases if each and each in self.given]
 
     def _aliased(self, text: str, sources: Iterable[str]) -> str:
         values = ((self.withheld.get(each, ""), each) for each in sources)
@@ -209,8 +213,7 @@ class Reader:
                 self.names.update(_bare_names(node))
             elif key in ("env_file", "label_file"):
                 for each in self._paths(path, base, node, "path"):
-                    aliases = self._env_file(each)
-                    self.given += [each for each in aliases.values() if each not in self.given]
+                    self.given |= dict.fromkeys(self._env_file(each).values())
             elif key == "extends" and isinstance(node, yaml.MappingNode):
                 for each in self._paths(path, base, node, "file"):
                     self._scan(each, os.path.dirname(each))
@@ -284,12 +287,15 @@ class Reader:
             raise Missing(f"The env file {relative} is only in the main checkout.", remedy)
         if not os.path.exists(path):
             return {}  # Compose knows whether it is required
+        if path in self.aliases:
+            return self.aliases[path]
         index = self.builder.add_env_file(path)
         self.texts[path] = reading.read_text(Path(path))
         found = env_files.read(path)
         self.names.update(name for name, value in found.items() if value is None)
         self.names.update(_references(" ".join(filter(None, found.values()))))
-        return {name: env_files.alias(index, name) for name in found}
+        self.aliases[path] = {name: env_files.alias(index, name) for name in found}
+        return self.aliases[path]
 
 
 def _references(text: str) -> list[str]:

@@ -72,6 +72,7 @@ def read(
         "appPort", many(lambda port: run_args.publish(builder, builder.now(values.word(port))))
     )
     _find_workspace(builder, folder, default)
+    folder = folder or (None if is_compose else builder.workspace_folder)
     properties.read(builder, document, folder if folder != "/" else None)
     _features(builder, document, here)
     for key in document.content:

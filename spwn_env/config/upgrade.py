@@ -55,6 +55,9 @@ def _comparable(spec: Spec) -> dict[str, Any]:
     plain: dict[str, Any] = filled(msgspec.to_builtins(spec))
     plain["env"] = plain.get("env", {}) | plain.pop("late_env", {})
     plain.get("services", {}).pop("published", None)
+    for step in plain.get("steps", ()):
+        if step.get("cwd") == spec.workspace_folder:
+            step.pop("cwd", None)
     for mount in plain.get("mounts", ()):
         mount.pop("options", None)
         mount.pop("create", None)

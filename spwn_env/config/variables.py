@@ -1,5 +1,6 @@
 """devcontainer.json's `${…}` variables: one pass, no nesting, and an unknown one is left alone."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from shlex import quote
@@ -47,6 +48,14 @@ def names_a_secret(name: str) -> bool:
     return bool(
         re.search(r"(?i)TOKEN|SECRET|PASS|CREDENTIAL|(KEY|_PW|_PWD|_PIN|_AUTH|SALT)$", name)
     )
+
+
+def is_private(name: str, value: str) -> bool:
+    """Whether it is a variable of the host's own, other than those that every login has."""
+    is_plain = re.fullmatch(
+        r"SPWN_ENV_FILE\w+|USER(NAME)?|LOGNAME|LANG|LC_\w+|TERM|TZ|\w*(PATH|_MODEL|_REGION)", name
+    )
+    return not (is_plain or (value.startswith("/") and os.path.exists(value)))
 
 
 def is_late(text: str) -> bool:

@@ -187,3 +187,94 @@ def test_an_override_that_mounts_the_parent_shows_no_other_worktree(checkout):
         ).spec
         assert (spec.workspace_folder, spec.other_folders, spec.mounts) == (folder, others, ())
     assert spec.run_args == ("--ulimit=core=0:0",)
+
+
+def test_a_secret_is_known_by_where_it_came_from(checkout, monkeypatch):
+    monkeypatch.setenv("PIN", "80")
+    app = {
+        "image": "i",
+        "env_file": "app.env",
+        "command": "serve development --port 8080 --pin=${PIN} ${MODE} ${DEBUG}",
+        "environment": {"STAGE": "development", "DB": "${URL}"},
+    }
+    files = {
+        ".env": "MODE=development\nDEBUG=1\nDB_PASS=pw\nURL=pg://${DB_PASS}@db\n",
+        "app.env": "WORD=s3cret\nLINK=a/${WORD}\n",
+    }
+    spec = checkout.write({"compose.yaml": json.dumps({"services": {"a": app}}), **files}).spec
+    text = json.dumps(spec.service_models["a"]).replace("localEnv:", "").replace("SPWN_ENV_", "")
+    read = json.loads(text)
+    assert " ".join(read["command"]) == "serve development --port 8080 --pin=${PIN} ${FILE1_MODE} 1"
+    assert read["environment"] == {
+        "STAGE": "development",
+        "DB": "pg://${FILE1_DB_PASS}@db",
+        "WORD": "${FILE2_WORD}",
+        "LINK": "a/${FILE2_WORD}",
+    }
+
+
+def test_services_are_chosen_by_name_and_by_profile(checkout, monkeypatch):
+    compose = """
+services:
+  web:
+    image: i
+    depends_on:
+      db: {condition: service_started}
+      mail: {condition: service_started, required: false}
+  db: {image: i}
+  pg: {image: i, profiles: [pg]}
+  mail: {image: i, profiles: [mail]}
+  prod: {image: i, profiles: [prod], env_file: absent.env}
+"""
+
+    def chosen(line=""):
+        checkout.env_toml(f'[services]\ncompose = "compose.yaml"\n{line}')
+        return sorted(checkout.spec.service_models)
+
+    checkout.write({"compose.yaml": compose})
+    assert chosen() == chosen('only = ["web"]') == ["db", "web"]
+    assert chosen('only = ["pg"]') == ["pg"]
+    checkout.write({".env": "COMPOSE_PROFILES=pg\n"})
+    assert chosen() == ["db", "pg", "web"]
+    assert chosen('profiles = ["mail"]') == ["db", "mail", "web"]
+    monkeypatch.setenv("COMPOSE_PROFILES", "pg,mail")
+    assert chosen() == ["db", "mail", "pg", "web"]
+    assert checkout.spec.asks == ("read the host variable COMPOSE_PROFILES",)
+    checkout.write({"absent.env": ""}).env_toml('services = {compose = "compose.yaml", only = "x"}')
+    assert "There is no service x" in checkout.error
+
+
+@pytest.mark.parametrize(
+    "level",
+    ["[*a{0}, *a{0}, *a{0}, *a{0}]", "{{<<: [*a{0}, *a{0}, *a{0}]}}"],
+    ids=["list", "merge"],
+)
+def test_yaml_that_expands_without_bound_is_refused(checkout, level):
+    lines = ["x-0: &a0 {a: b}", *(f"x-{n + 1}: &a{n + 1} {level.format(n)}" for n in range(25))]
+    assert "over 100,000 values" in checkout.write({"compose.yaml": "\n".join(lines)}).error
+
+
+def test_a_build_takes_further_contexts_and_secrets(checkout):
+    contexts = {"base": "service:base", "lib": "./lib", "out": str(checkout.home)}
+    app = {"context": ".", "additional_contexts": contexts, "secrets": ["npm"], "ssh": ["default"]}
+    services = {"app": {"build": app}, "base": {"build": "./base", "profiles": ["build"]}}
+    compose = {"services": services, "secrets": {"npm": {"file": ".npmrc"}}}
+    spec = checkout.write({"compose.yaml": json.dumps(compose)}).spec
+    build, root = spec.services.builds["app"], checkout.worktree
+    assert (build.contexts["base"].context, build.contexts["lib"]) == (
+        f"{root}/base",
+        f"{root}/lib",
+    )
+    assert build.secrets == {"npm": f"{root}/.npmrc"}
+    assert [line.removeprefix("let service app build with the ") for line in spec.asks] == [
+        "options --ssh=default",
+        f"files of {checkout.home}",
+    ]
+
+
+def test_what_initialize_command_may_yet_write_is_no_fault(checkout):
+    checkout.env_toml("").write({"c.yaml": "services: {a: {image: i, volumes: ['${DATA}:/d']}}"})
+    checkout.devcontainer(dockerComposeFile="../c.yaml", service="a", initializeCommand="make")
+    assert checkout.load(preview=True).spec.asks == ("run on this machine: make",)
+    assert not checkout.load(uninitialized=True).is_whole
+    assert "c.yaml" in checkout.error

@@ -1,6 +1,6 @@
 import json
 
-from tests.support import lab
+from tests.support import lab, release
 from tests.support.user import write
 
 PATH = ".devcontainer/devcontainer.json"
@@ -85,9 +85,15 @@ def test_a_devcontainer_works_as_it_is(user, spwn):
     assert user.leftovers() == []
 
 
-def test_a_feature_is_built_once_and_brings_its_own_settings(user, spwn, image):
+def test_a_feature_is_built_once_and_brings_its_own_settings(user, spwn):
     lab.need("node")
-    repo = described(user, {"image": image, "features": {"./greeter": {"word": "hi"}}}, FEATURE)
+    image = lab.derive("RUN useradd -m dev\nUSER dev\nCMD whoami >/tmp/command-as")
+    properties = {
+        "image": image,
+        "features": {"./greeter": {"word": "hi"}},
+        "overrideCommand": False,
+    }
+    repo = described(user, properties, FEATURE)
     without_cli = {"PATH": f"{user.bin}:/usr/bin:/bin"}
     assert (
         "@devcontainers/cli" in user.spwn_env("up", cwd=repo, env=without_cli, check=False).stderr
@@ -95,6 +101,7 @@ def test_a_feature_is_built_once_and_brings_its_own_settings(user, spwn, image):
 
     first = spwn.create(repo)
     assert first.sh("greet; cat /greetings/made /started-as").split() == ["hi", "hi", "0"]
+    assert lab.eventually(lambda: first.sh("cat /tmp/command-as || :")) == "dev"
     assert user.git(first.worktree, "status", "--porcelain") == ""
     assert spwn.create(repo, env=without_cli).sh("greet") == "hi"
 
@@ -136,3 +143,67 @@ def test_nothing_reaches_the_host_before_it_is_approved(user, spwn):
     session.fire("session-created").check()
     assert "host variable A" in spwn.questions[-1]
     assert "SYS_PTRACE" not in spwn.questions[-1]
+
+
+def test_a_synced_copy_is_at_the_workspace_folder_too(user, spwn):
+    lab.need("plugins")
+    image = lab.derive(
+        "RUN useradd -m dev && mkdir -p /app/deps /opt/venv && touch /app/stale /app/deps/built"
+        " && chown -R dev /app /opt/venv\nVOLUME /app/deps\nUSER dev"
+    )
+    app = {"volumes": ["..:/app"], "working_dir": "/app", "command": "sh start"}
+    app["build"] = {"context": ".", "dockerfile_inline": f"FROM {image}"}
+    properties = {"dockerComposeFile": "c.yaml", "service": "app", "workspaceFolder": "/app"}
+    contents = {
+        ".devcontainer/c.yaml": json.dumps({"services": {"app": app}}),
+        ".spwn/env.toml": 'workspace = "sync"',
+        ".gitignore": "deps\n",
+        "start": 'echo "$(whoami) sees $(ls deps)"; exit 3',
+    }
+    session = spwn.create(described(user, properties, contents))
+    lab.eventually(
+        lambda: (
+            "dev sees built\nspwn-env: the command exited with 3"
+            in user.spwn_env("logs", session.id).stdout
+        )
+    )
+    session.sh("touch /opt/venv/new deps/built /app/made && git -C /app add made")
+    assert user.git(session.worktree, "status", "--porcelain").split()[1:] == ["made"]
+    session.delete()
+    assert user.leftovers() == []
+
+
+def test_an_env_file_may_last_only_while_the_container_is_made(user, spwn, image):
+    properties = {
+        "image": image,
+        "initializeCommand": "echo KEY=k3y-in-file >once.env",
+        "runArgs": ["--env-file=once.env"],
+        "postCreateCommand": "rm once.env && git config setup.by root",
+    }
+    session = spwn.create(described(user, properties, approve=True))
+    assert session.sh("echo $KEY; git config setup.by; git config a.b c") == "k3y-in-file\nroot"
+    assert "new environment" not in session.fire("session-created").check().output
+    assert session.sh("echo $KEY") == "k3y-in-file"
+
+
+def test_an_upgrade_leaves_a_container_and_its_users_as_they_are(user, spwn, image):
+    lab.need("plugins")
+    app = {"image": image, "volumes": ["..:/app"], "tmpfs": "/t:exec", "working_dir": "/app"}
+    app |= {"command": "sh -c 'sleep 600' ${MODE}", "ports": ["3000:3000"]}
+    properties = {"dockerComposeFile": "c.yaml", "service": "app", "workspaceFolder": "/app"}
+    contents = {
+        ".devcontainer/c.yaml": json.dumps({"services": {"app": app}}),
+        ".devcontainer/.env": "MODE=development\n",
+    }
+    properties["postStartCommand"] = "whoami >>/tmp/starts"
+    with release.installed(user):
+        session = spwn.create(described(user, properties, contents))
+    made = session.container
+
+    assert "up --rebuild" in session.fire("session-created").check().output
+    lab.docker("kill", made)
+    assert session.sh("cat /tmp/starts; test -L /app").split() == ["agent", "agent"]
+    assert session.container == made
+
+    user.spwn_env("up", "--rebuild", f"--id={session.id}", cwd=session.worktree)
+    assert session.sh("cat /tmp/starts; test ! -L /app") == "root"

@@ -1,12 +1,8 @@
 """Sessions that the first release made go on working, with all that they hold."""
 
-import shutil
-import sys
-
 import pytest
 
-from tests.support import lab, network
-from tests.support.user import write
+from tests.support import lab, network, release
 
 
 def sql(session, query):
@@ -16,18 +12,6 @@ def sql(session, query):
 @pytest.mark.parametrize("workspace", ["bind", "sync"])
 def test_the_releases_sessions_are_taken_over(user, spwn, workspace):
     lab.need("plugins")
-    release, program = user.root / "release", user.bin / "spwn-env"
-    shutil.copytree(lab.value("release", "LAB_RELEASE"), release)
-    # An installation of its own: the release's package, with our dependencies.
-    user.run(sys.executable, "-m", "venv", "--without-pip", release / "venv")
-    (site,) = release.glob("venv/lib/*/site-packages")
-    ours = [path for path in sys.path if path.endswith("site-packages")]
-    write(site, {"release.pth": "\n".join([str(release), *ours])})
-    write(release, {"start": f'#!/bin/sh\nexec {release}/venv/bin/python -I -m spwn_env "$@"\n'})
-    current = program.readlink()
-    program.unlink()
-    program.symlink_to(release / "start")
-
     compose = f"""
 services:
   db:
@@ -35,21 +19,20 @@ services:
     healthcheck: {{test: "pg_isready -q -h 127.0.0.1", interval: 200ms, retries: 200}}
 """
     config = {"image": lab.image("full"), "workspace": workspace, "ports": [3000]}
-    repo = user.repo(config | {"services": {"compose": "compose.yaml"}}, {"compose.yaml": compose})
-    sessions = [spwn.create(repo, state) for state in ("running", "stopped")]
-    before = {}
-    for session in sessions:
-        assert str(release) in (user.state / "sessions" / session.id / "enter").read_text()
-        session.sh('echo "$1" >~/note; echo "$1" >note', session.id)
-        sql(session, f"create table notes as select '{session.id}'")
-        containers = sorted(user.objects("container", session.id))
-        before[session] = containers, network.ports(session), dict(session.values)
-        if session.id == "stopped":
-            lab.docker("kill", *containers)
-
-    program.unlink()
-    program.symlink_to(current)
-    shutil.rmtree(release)
+    with release.installed(user) as folder:
+        repo = user.repo(
+            config | {"services": {"compose": "compose.yaml"}}, {"compose.yaml": compose}
+        )
+        sessions = [spwn.create(repo, state) for state in ("running", "stopped")]
+        before = {}
+        for session in sessions:
+            assert str(folder) in (user.state / "sessions" / session.id / "enter").read_text()
+            session.sh('echo "$1" >~/note; echo "$1" >note', session.id)
+            sql(session, f"create table notes as select '{session.id}'")
+            containers = sorted(user.objects("container", session.id))
+            before[session] = containers, network.ports(session), dict(session.values)
+            if session.id == "stopped":
+                lab.docker("kill", *containers)
 
     def assert_intact(session):
         assert session.sh("cat ~/note note").split() == [session.id] * 2

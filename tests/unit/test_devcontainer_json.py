@@ -104,8 +104,10 @@ def test_commands_in_their_three_forms(checkout):
     )
     assert spec.steps == (
         Step("initialize", "initializeCommand", (shell("host"),)),
-        Step("on_create", "onCreateCommand", (("ls", "a b", "/workspaces/one"),)),
-        Step("post_start", "postStartCommand", (shell("a && b"), ("c",))),
+        Step(
+            "on_create", "onCreateCommand", (("ls", "a b", "/workspaces/one"),), "/workspaces/one"
+        ),
+        Step("post_start", "postStartCommand", (shell("a && b"), ("c",)), "/workspaces/one"),
         Step("post_create", "setup", (shell("last"),)),
     )
 

@@ -27,8 +27,13 @@ def describe(new: ContainerSpec, spec: Spec, plan: Plan, image: Any) -> None:
         new.command = list(variables.with_carriers(words) if is_ours else words)
     if not (new.entrypoints or new.command):
         return
-    default = "0" if new.entrypoints else image.get("User") or "0"
-    user = privileges.with_new_uid(spec.container_user or default, plan.system)
+    user = privileges.with_new_uid(spec.container_user or image.get("User") or "0", plan.system)
+    if new.entrypoints and user not in ("0", "root"):  # features count on being root
+        if not new.command:
+            user = "0"
+        elif plan.system.libc == "glibc":  # with it comes GNU's chroot, which changes user
+            new.command[:0] = ["/usr/sbin/chroot", f"--userspec={user}", "--skip-chdir", "/"]
+            user = "0"
     new.args.append(f"--user={user}")
     new.args += [f"--workdir={spec.working_dir}"] if spec.working_dir else []
     new.env |= spec.env | plan.env

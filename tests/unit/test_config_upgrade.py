@@ -1,0 +1,36 @@
+import os
+import time
+
+from msgspec.structs import replace
+
+from spwn_env.config import upgrade
+from spwn_env.model.record import Record, Request
+from spwn_env.model.spec import Mount
+
+
+def test_a_better_reading_of_the_same_files_is_no_change(checkout):
+    checkout.devcontainer(runArgs=["--tmpfs=/t:exec", "-u=dev"], containerEnv={"a.b": "1"})
+    loaded = checkout.load()
+    new = loaded.spec
+    old = replace(
+        new,
+        edition=0,
+        container_user=None,
+        other_folders=(),
+        mounts=(Mount("", "/t", kind="tmpfs"),),
+    )
+
+    def explained(spec, fingerprints=None):
+        record = Record(id="one", request=Request("/"), created=time.time() + 5, spec=spec)
+        record.fingerprints = {"image": "a"}
+        return upgrade.explains(record, new, fingerprints or {"image": "a"}, loaded.sources)
+
+    assert explained(old)
+    assert explained(replace(old, env={}))
+    assert not explained(replace(old, image="other"))
+    assert not explained(old, {"image": "b"})
+    assert not explained(replace(old, edition=new.edition))
+
+    os.utime(new.devcontainer, (time.time() + 60,) * 2)
+    assert explained(old)
+    assert not explained(replace(old, env={}))
