@@ -14,7 +14,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from spwn_env.errors import Lost
+from spwn_env.errors import Lost, UsageError
 from spwn_env.model.plan import Plan
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Spec
@@ -209,6 +209,16 @@ class Environment:
             self._install()
             self.session.save()
         self.refresh()
+
+    def stop(self) -> None:
+        if not self.provider.can_stop:
+            raise UsageError(
+                f"The {self.spec.provider} provider cannot stop a session and keep its files.",
+                "Close its panes to end its commands, or remove it with `spwn-env down`.",
+            )
+        self.workspace.carry()
+        with self.entry.paused(for_good=True):
+            self.provider.stop()
 
     def after_steps(self) -> None:
         self.provider.after_steps()

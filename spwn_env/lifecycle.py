@@ -77,6 +77,14 @@ def revive(session: Session, ask: Ask | None = None) -> None:
         _report_failures(session, strict=False)
 
 
+def stop(session: Session) -> None:
+    """The launcher stays, and revives it like any other that has stopped."""
+    with _locked_if_known(session):
+        if not (_load(session) and session.record.spec):
+            raise UsageError(f"{session.id} has no environment.", "`spwn-env ls` lists them.")
+        Environment(session).stop()
+
+
 def down(session: Session) -> bool:
     """Remove the environment, then our files. False when there was nothing to remove."""
     with _locked_if_known(session):

@@ -16,6 +16,7 @@ from spwn_env.util import output
 COMMANDS = {
     "init": "install or remove a host's hooks",
     "up": "make the environment match its config, and report the way in",
+    "stop": "free an environment's memory until its next command",
     "down": "remove an environment",
     "exec": "run a command inside",
     "shell": "open a shell inside",

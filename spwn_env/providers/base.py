@@ -59,6 +59,8 @@ class Provider(ABC):
     machine raises Unreachable within ten seconds.
     """
 
+    can_stop = False
+
     def __init__(self, session: Session, spec: Spec) -> None:
         self.session, self.spec = session, spec
 
@@ -97,6 +99,10 @@ class Provider(ABC):
 
     def start(self, plan: Callable[[], Plan], *, restart: bool) -> None:  # noqa: B027
         """Bring back a `stopped` environment, or raise Lost."""
+
+    def stop(self) -> None:
+        """End all of its processes, and keep its files for `start`."""
+        raise NotImplementedError
 
     @abstractmethod
     def destroy(self, keep: Keep) -> None:

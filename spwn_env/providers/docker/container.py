@@ -162,6 +162,19 @@ def remove_all(engine: Engine, name: str) -> None:
             engine.api("DELETE", f"/{kind}/{found[key]}")
 
 
+def stop(engine: Engine, listed: Sequence[Any]) -> None:
+    """Side by side, as each may take its time to shut down."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def stop_one(found: Any) -> None:
+        if found["State"] == "paused":
+            engine.api("POST", f"/containers/{found['Id']}/unpause")
+        engine.api("POST", f"/containers/{found['Id']}/stop", timeout=3600)
+
+    with ThreadPoolExecutor(len(listed) or 1) as pool:
+        list(pool.map(stop_one, listed))
+
+
 def delete(engine: Engine, container_id: str) -> None:
     """Remove a container, with its image's anonymous volumes."""
     try:

@@ -46,6 +46,8 @@ _AGENTS = Mount("spwn-env-agents", "/run/spwn-env/agents", read_only=True, kind=
 
 
 class DockerProvider(BindProvider, SyncProvider):
+    can_stop = True
+
     def __init__(self, session: Session, spec: Spec) -> None:
         super().__init__(session, spec)
         self.inspects_quickly = spec.ssh is None
@@ -135,6 +137,11 @@ class DockerProvider(BindProvider, SyncProvider):
             self._restart(found, plan())
         if sidecars:
             sidecars.start(plan)
+
+    def stop(self) -> None:
+        engine = self._engine
+        found = engine.labelled("containers", f"{container.NAME_LABEL}={self.session.name}")
+        container.stop(engine, found)
 
     def destroy(self, keep: Keep) -> None:
         from spwn_env.providers.docker import ownership, volumes
