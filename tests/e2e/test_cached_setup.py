@@ -251,6 +251,12 @@ def test_globs_and_what_else_setup_did_reach_the_second_session(user, spwn, imag
     assert not (repo / ".git/hooks/pre-push").exists()
     assert runs(user) == 1
 
+    # A snapshot that is made in a session whose git has all that already.
+    user.commit(repo, {"lock": "2"})
+    user.spwn_env("up", cwd=repo)
+    assert spwn.create(repo).sh(f"git config merge.ours.driver; {hook}") == "true\nexit 7"
+    assert runs(user) == 2
+
 
 def test_copied_outputs_are_plain_folders_and_the_hosts_own_come_back(user, spwn, image):
     repo = project(user, image, f"rm -r deps && mkdir deps && {STAMP}")

@@ -8,7 +8,7 @@ from spwn_env.model.session import Session
 from spwn_env.model.spec import Spec
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.providers.docker.network import ensure
-from tests.support import lab, network
+from tests.support import lab, network, targets
 from tests.support.user import write
 
 HEALTHY = '{test: "pg_isready -q -h 127.0.0.1", interval: 200ms, retries: 200}'
@@ -201,3 +201,12 @@ def test_a_service_that_keeps_crashing_is_named(user):
     assert "Service worker keeps crashing. Its output ends:\nno such table" in failed.stderr
     assert "service worker crashing" in user.spwn_env("ls").stdout
     assert "worker keeps crashing" in user.spwn_env("doctor", cwd=repo, check=False).stdout
+
+
+def test_health_checks_run_on_a_podman_without_systemd(user, request):
+    targets.discover()["podman"](user, request)
+    web = {"image": lab.image(), "init": True, "command": "sleep 600"}
+    web["healthcheck"] = {"test": "true", "interval": "200ms"}
+    config = {"image": lab.image(), "services": {"compose": "compose.yaml"}}
+    repo = user.repo(config, {"compose.yaml": json.dumps({"services": {"web": web}})})
+    assert "is ready" in user.spwn_env("up", cwd=repo).stderr
