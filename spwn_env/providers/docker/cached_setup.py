@@ -19,8 +19,8 @@ from spwn_env.providers.docker.engine import EngineError
 from spwn_env.providers.docker.snapshots import Snapshot
 from spwn_env.util import files, globs, output, process
 
-# Starts the container with more mounts and more arguments.
-Run = Callable[[list[Mount], list[str]], None]
+# Starts the container with more mounts.
+Run = Callable[[list[Mount]], None]
 _GIT_NOTES = "setup-git"  # in the run folder
 
 
@@ -169,7 +169,7 @@ class CachedSetup:
         ]
         self._remove_overlays()
         try:
-            run(mounts, [])
+            run(mounts)
             if all(map(_was_mounted, own)):
                 return True
             ignored.touch()  # Podman drops the options, and gives an empty volume
@@ -195,12 +195,12 @@ class CachedSetup:
             copy.mkdir()
         mounts = [Mount(str(copy), target) for copy, target in zip(copies, targets, strict=True)]
         if not fill_first:
-            run(mounts, [])
+            run(mounts)
         for index, copy in enumerate(copies):
             if self._snapshot:
                 setup_files.fill(copy, self._snapshot.output(index))
         if fill_first:
-            run(mounts, [])
+            run(mounts)
 
 
 def markers(session: Session) -> list[Path]:

@@ -101,8 +101,8 @@ class DockerProvider(BindProvider, SyncProvider):
             return
         targets = self._targets(plan)
 
-        def run(more: list[Mount], args: list[str]) -> None:
-            self._run(plan, more, args)
+        def run(more: list[Mount]) -> None:
+            self._run(plan, more)
 
         can_overlay = self.machine.same_kernel and not plan.system.rootless
         if not (can_overlay and self._cache.run_on_overlays(targets, run)):
@@ -418,7 +418,7 @@ class DockerProvider(BindProvider, SyncProvider):
         new.args += [] if new.command else ["--no-healthcheck"]
         return new
 
-    def _run(self, plan: Plan, more: Sequence[Mount] = (), args: Sequence[str] = ()) -> None:
+    def _run(self, plan: Plan, more: Sequence[Mount] = ()) -> None:
         session, own, plan = self.session, self._container, replace(plan)
         if plan.copy:
             from spwn_env.providers.docker import volumes
@@ -428,7 +428,6 @@ class DockerProvider(BindProvider, SyncProvider):
         plan.mount(*more)
         mounts.make_mount_points(plan.mounts)
         new = self._describe(plan)
-        new.args += args
         if sidecars := self._sidecars():
             sidecars.attach(new, plan)
         if self.spec.workspace_folder:
