@@ -120,7 +120,11 @@ def known(session: Session, spec: Spec) -> dict[str, str]:
         host |= env_files.values(spec.env_files)
     # What `pass_env` names is a secret. An env file or a ${localEnv:…} holds plain settings too.
     given = (name for name in _names(spec) if name in host)
-    output.hide(host[n] for n in given if n in spec.pass_env or _looks_secret(n, host[n]))
+    output.hide(
+        host[n]
+        for n in given
+        if n in spec.pass_env or variables.is_private(n, host[n]) or _looks_secret(n, host[n])
+    )
     return host
 
 

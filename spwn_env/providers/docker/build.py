@@ -171,10 +171,10 @@ def has_buildkit(engine: Engine) -> bool:
 
 
 def _failure(what: str, outcome: process.Outcome) -> SpwnEnvError:
-    return SpwnEnvError(
-        f"The build of {what} failed. Its output ends:\n{outcome.tail}",
-        "Fix that, then try again. `spwn-env logs` has all of its output.",
-    )
+    remedy = "Fix that, then try again. `spwn-env logs` has all of its output."
+    if helper := re.search(r'"(docker-credential-[^"]+)": executable file not', outcome.tail):
+        remedy = f"Install {helper[1]}, or take it out of Docker's config.json (`credsStore`)."
+    return SpwnEnvError(f"The build of {what} failed. Its output ends:\n{outcome.tail}", remedy)
 
 
 def _if_local(engine: Engine, image: str) -> Any:
