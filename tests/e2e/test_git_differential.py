@@ -1,0 +1,99 @@
+"""Random everyday git gives the same trees and the same history in a session as in a plain worktree.
+
+With fixed dates, equal histories have equal commit ids. GIT_SEEDS=1,2,3 tries other sequences.
+"""
+
+import os
+import random
+
+import pytest
+
+from tests.support.spwn import Spwn
+
+SEEDS = os.environ.get("GIT_SEEDS", "1").split(",")
+STEPS = 60
+PATHS = ["a", "b", "dir/c", "dir/deep/d", "e f", "é"]
+SETTINGS = ".claude/settings.json"
+EDIT = 'mkdir -p "$(dirname "$p")"; echo $n >>"$p"'
+TURN = "git add -A; git commit -m Turn-$n"  # as spwn ends a turn
+RESOLVE = "git add -A; git rebase --continue || git commit --no-edit"
+
+BY_THE_AGENT = [
+    *[EDIT, f"{EDIT}; git add -A; git commit -m $n"] * 4,
+    f'{EDIT}; git add "$p"',
+    f"{EDIT}; git commit -am $n",
+    f"{EDIT}; git commit -a --amend -m $n",
+    'git rm -f "$p"',
+    'git mv "$p" "$q"',
+    'chmod +x "$p"',
+    'ln -sf "$q" link',
+    'git restore --staged --worktree "$p"',
+    "git reset",
+    "git reset --soft HEAD~",
+    "git reset --hard",
+    "git clean -fd",
+    "git revert --no-edit HEAD",
+    "git cherry-pick main",
+    "git stash -u",
+    "git stash pop",
+    *["git rebase --autostash main", "git merge --no-edit main", RESOLVE] * 2,
+    "git rebase --abort || git merge --abort || git cherry-pick --abort",
+    "git merge --squash main",
+    "git switch -c topic-$n",
+    "git switch --detach",
+    "git switch $own",
+    "git branch spare-$n; git tag -am $n v$n",
+    "git branch -D $(git branch --list 'spare-*')",
+    "git gc --prune=now",
+]
+BY_THE_HOST = [
+    *[TURN] * 5,
+    EDIT,
+    f'{EDIT}; git add "$p"',
+    "git merge --no-edit main",
+    "git merge --abort",
+    "git reset --hard HEAD~",
+    "git read-tree -u --reset HEAD~",
+    *[f'cd "$main"; {EDIT}; git add -A; git commit -m Main-$n'] * 3,
+    f'cd "$main"; echo $n >{SETTINGS}; git commit -am Settings-$n',
+    'cd "$main"; git merge --ff-only $own',
+]
+STATE = """
+git branch --show-current; git rev-parse HEAD; git rev-parse -q --verify MERGE_HEAD
+git for-each-ref refs/heads refs/tags; git ls-files --stage; git status --porcelain -uall
+git ls-files -z --cached --others --exclude-standard | sort -zu | xargs -0 cksum 2>/dev/null; :
+"""
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("workspace", ["bind", "sync"])
+def test_a_session_is_a_plain_worktree(user, image, workspace, seed):
+    contents = {SETTINGS: "{}\n", **dict.fromkeys(PATHS[:4], "start\n")}
+    repo = user.repo({"image": image, "workspace": workspace}, contents)
+    for number in range(STEPS // 4):  # no rewind then reaches the commit that brought the hooks
+        user.git(repo, "commit", "--allow-empty", "-qm", str(number))
+    twin, plain = user.root / "twin", user.root / "plain"
+    user.git(user.root, "clone", "-q", repo, twin)
+    session = Spwn(user).create(repo)
+    user.git(twin, "worktree", "add", "-qb", session.branch, plain)
+
+    def on_host(folder, script):
+        return user.run("sh", "-c", script, cwd=folder).stdout.strip()
+
+    chance, log = random.Random(seed), []
+    for number in range(STEPS):
+        is_inside = chance.random() < 0.65
+        command = chance.choice(BY_THE_AGENT if is_inside else BY_THE_HOST)
+        p, q = chance.sample(PATHS, 2)
+        log.append(f"{'agent' if is_inside else 'host'}: p={p} q={q} n={number}; {command}")
+        date = f"'@{2_000_000_000 + number} +0000'"
+        script = f"""n={number} p='{p}' q='{q}' own={session.branch}
+            export GIT_AUTHOR_DATE={date} GIT_COMMITTER_DATE={date} GIT_EDITOR=true LC_ALL=C
+            ({command}) >/dev/null 2>&1 && echo succeeded
+            {STATE}"""
+        expected = on_host(plain, f"main='{twin}' {script}")
+        if is_inside:
+            assert session.sh(script) == expected, "\n".join(log)
+            assert on_host(session.worktree, STATE) == on_host(plain, STATE), "\n".join(log)
+        else:
+            assert on_host(session.worktree, f"main='{repo}' {script}") == expected, "\n".join(log)
