@@ -43,12 +43,13 @@ def run(args: argparse.Namespace) -> int:
     try:
         shown = [(c, worktree.read(c.path), _content(session, worktree, c)) for c in changes]
         for change, found, content in shown:
-            print("\n".join(map(visible, _describe(change, found, content))), flush=True)
+            ours = b"".join(worktree.content(change.path, found)) if found else b""
+            print("\n".join(map(visible, _describe(change, found, ours, content))), flush=True)
         if not (args.yes or _user_agrees()):
             raise SpwnEnvError("Nothing was applied.", "Answer yes on a terminal, or add --yes.")
         for change, found, content in sorted(shown, key=lambda each: each[0].new is not None):
             if change.new:
-                worktree.write(change.path, change.new.mode, content, found)
+                worktree.write(change.path, change.new.mode, [content], found)
             elif found:
                 worktree.delete(change.path, found)
     except (Edited, InTheWay):
@@ -82,19 +83,16 @@ def _content(session: Session, worktree: Worktree, change: Change) -> bytes:
     if change.new is None:
         return b""
     content = kept_copy(session.kept_dir, change).read_bytes()
-    if worktree.object_id(content) != change.new.oid:
+    if worktree.object_id(len(content), [content]) != change.new.oid:
         raise SpwnEnvError(f"The kept copy of {change.path} is damaged.", "Change it inside again.")
     return content
 
 
-def _describe(change: Change, found: Found | None, content: bytes) -> Iterator[str]:
+def _describe(change: Change, found: Found | None, ours: bytes, theirs: bytes) -> Iterator[str]:
     old, new = found and found.entry.mode, change.new and change.new.mode
     verb = "add" if not old else "change" if new else "delete"
     yield f"{verb} {change.path}" + (f" (mode {new})" if new and new != (old or "100644") else "")
-    texts = (
-        data.decode(errors="backslashreplace")
-        for data in (found.content if found else b"", content)
-    )
+    texts = (data.decode(errors="backslashreplace") for data in (ours, theirs))
     before, after = (text.expandtabs().split("\n") for text in texts)
     yield from list(unified_diff(before, after, lineterm=""))[2:]
 

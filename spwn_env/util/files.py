@@ -5,7 +5,7 @@ import os
 import re
 import time
 from _blake2 import blake2b  # hashlib's own, without the cost of loading OpenSSL
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -47,12 +47,12 @@ def private_dir(path: Path) -> Path:
     return path
 
 
-def write_atomically(path: Path, content: bytes | str, mode: int = 0o600) -> None:
+def write_atomically(path: Path, content: bytes | str | Iterable[bytes], mode: int = 0o600) -> None:
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             os.fchmod(file.fileno(), mode)
-            file.write(os.fsencode(content))
+            file.writelines([os.fsencode(content)] if isinstance(content, bytes | str) else content)
         os.replace(partial, path)
     except BaseException:
         partial.unlink(missing_ok=True)

@@ -1,7 +1,7 @@
 """Bringing a session's changes into the host's worktree, a path at a time, losing neither side."""
 
 import errno
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
 from spwn_env.model.protected import is_in_worktree
@@ -10,6 +10,7 @@ from spwn_env.workspaces.git.command import (
     GITLINK,
     SYMLINK,
     Change,
+    Content,
     Entry,
     GitFailed,
     merge_texts,
@@ -31,15 +32,18 @@ def looks_emptied(before: Iterable[str], changes: list[Change]) -> bool:
 class Merge:
     def __init__(
         self,
-        read: Callable[[str], bytes],
+        read: Callable[[str], Content],
         worktree: Worktree,
         review: Review,
         kept: Path,
         report: Callable[[str], None],
         *,
         quiet: Collection[str] = (),
+        refused: Mapping[str, str] | None = None,
     ) -> None:
-        """`read` gives a blob's content. Nobody need hear that a path of `quiet` is held."""
+        """`read` gives a blob's content. Nobody need hear that a path of `quiet` is held.
+        The changes to `refused` paths wait for `accept` too, each for the reason given."""
+        self._refused = refused or {}
         self._read, self._worktree, self._review = read, worktree, review
         self._kept, self._report, self._quiet = kept, report, quiet
         self.taken: list[Change] = []  # the changes that the host's files now account for
@@ -82,9 +86,9 @@ class Merge:
         path, old, new = change
         found = self._worktree.read(path)
         ours = found.entry if found else None
-        is_protected = ours != new and self._review.protects(path)
-        if is_protected and (ours != old or not self._review.allows(change)):
-            return _PROTECTED
+        why = _PROTECTED if self._review.protects(path) else self._refused.get(path)
+        if why and ours != new and (ours != old or not self._review.allows(change)):
+            return why
         if new is None:
             if found and ours == old:
                 self._worktree.delete(path, found)
@@ -96,7 +100,7 @@ class Merge:
             if ours != old:
                 self._report(f"Conflict: {path} was deleted here and edited there. It is kept.")
         elif ours != new:
-            merged = self._combine(old, found, new)
+            merged = self._combine(path, old, found, new)
             if merged is None:
                 self.present[path] = new
                 return self._keep_beside(change, path)
@@ -104,23 +108,27 @@ class Merge:
         self.present[path] = new
         return None
 
-    def _combine(self, old: Entry | None, ours: Found, new: Entry) -> tuple[str, bytes] | None:
+    def _combine(
+        self, path: str, old: Entry | None, ours: Found, new: Entry
+    ) -> tuple[str, Content] | None:
         """The mode and content that have both sides' edits, unless those overlap."""
         if SYMLINK in (ours.entry.mode, new.mode, old and old.mode):
             return None
         mode = new.mode if old and old.mode == ours.entry.mode else ours.entry.mode
         if new.oid in (ours.entry.oid, old and old.oid):
-            return mode, ours.content
+            return mode, self._worktree.content(path, ours)
         if old is None:
             return None
-        theirs = self._read(new.oid)
         if ours.entry.oid == old.oid:
-            return mode, theirs
+            return mode, self._read(new.oid)
+        if ours.status.st_size > _LARGEST_TEXT:
+            return None
+        here = list(self._worktree.content(path, ours))
         try:
-            merged = merge_texts(ours.content, self._read(old.oid), theirs)
+            merged = merge_texts(here, self._read(old.oid), self._read(new.oid))
         except (GitFailed, Edited):  # the old version is no longer to be had
             return None
-        return None if merged is None else (mode, merged)
+        return None if merged is None else (mode, [merged])
 
     def _keep_beside(self, change: Change, obstacle: str) -> str | None:
         """The host's version keeps the name; the remote's gets one of its own."""
@@ -150,7 +158,8 @@ class Merge:
                 files.write_atomically(copy, self._read(change.new.oid))
             said = f"Held back a change to {change.path}: {why}. The session's version is {copy}."
         if change.path not in self._quiet:
-            self._report(f"{said} {self._review.remedy}" if why == _PROTECTED else said)
+            can_accept = why in (_PROTECTED, self._refused.get(change.path))
+            self._report(f"{said} {self._review.remedy}" if can_accept else said)
 
 
 def kept_copy(folder: Path, change: Change) -> Path:
@@ -161,6 +170,7 @@ def kept_copy(folder: Path, change: Change) -> Path:
 
 
 _PROTECTED = "this machine runs or trusts that path"
+_LARGEST_TEXT = 16 << 20
 
 
 def _unless_gitlink(entry: Entry | None) -> Entry | None:

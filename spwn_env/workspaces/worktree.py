@@ -10,10 +10,11 @@ import stat
 import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from spwn_env.workspaces.git.command import EXECUTABLE, PLAIN, SYMLINK, Entry
+from spwn_env.workspaces.git.command import CHUNK, EXECUTABLE, PLAIN, SYMLINK, Content, Entry
 
 DRAFT_PREFIX = ".spwn-env-draft-"
 _FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # a pipe may have taken its place
@@ -33,7 +34,6 @@ class Edited(Exception):
 
 class Found(NamedTuple):
     entry: Entry
-    content: bytes
     status: os.stat_result
 
 
@@ -63,34 +63,38 @@ class Worktree:
                 if status is None:
                     return None
                 if stat.S_ISLNK(status.st_mode):
-                    mode, content = SYMLINK, os.fsencode(os.readlink(name, dir_fd=folder))
+                    mode = SYMLINK
                 elif stat.S_ISREG(status.st_mode):
                     mode = EXECUTABLE if status.st_mode & stat.S_IXUSR else PLAIN
-                    with open(os.open(name, _FILE, dir_fd=folder), "rb") as file:
-                        content = file.read() or b""
                 elif stat.S_ISDIR(status.st_mode) and _remove_if_empty(folder, name):
                     return None
                 else:
                     raise InTheWay(path)
+                oid = self.object_id(status.st_size, _pieces(folder, name, mode))
         except FileNotFoundError:
             return None
-        return Found(Entry(mode, self.object_id(content)), content, status)
+        return Found(Entry(mode, oid), status)
 
-    def object_id(self, content: bytes) -> str:
-        total = hashlib.new(self._object_format, b"blob %d\0" % len(content))
-        total.update(content)
+    def content(self, path: str, found: Found) -> Iterator[bytes]:
+        """Ends in Edited if it is no longer what was found."""
+        try:
+            with self._parent(path, create=False) as (folder, name):
+                yield from _pieces(folder, name, found.entry.mode)
+                self._expect(folder, name, found)
+        except FileNotFoundError:
+            raise Edited from None
+
+    def object_id(self, size: int, content: Content) -> str:
+        total = hashlib.new(self._object_format, b"blob %d\0" % size)
+        for piece in content:
+            total.update(piece)
         return total.hexdigest()
 
-    def write(self, path: str, mode: str, content: bytes, replacing: Found | None) -> None:
+    def write(self, path: str, mode: str, content: Content, replacing: Found | None) -> None:
         with self._parent(path, create=True) as (folder, name):
             # Drafts are made outside the worktree, where no `git add -A` can meet one.
             beside = os.stat(self._drafts).st_dev != os.fstat(folder).st_dev
-            try:
-                self._write(folder, name, mode, content, replacing, beside)
-            except OSError as error:
-                if error.errno != errno.EXDEV:  # two mounts of one file system
-                    raise
-                self._write(folder, name, mode, content, replacing, True)
+            self._write(folder, name, mode, content, replacing, beside)
 
     def delete(self, path: str, found: Found) -> None:
         with self._parent(path, create=False) as (folder, name):
@@ -104,26 +108,30 @@ class Worktree:
                     return
 
     def _write(
-        self, folder: int, name: str, mode: str, content: bytes, old: Found | None, beside: bool
+        self, folder: int, name: str, mode: str, content: Content, old: Found | None, beside: bool
     ) -> None:
         draft = DRAFT_PREFIX + os.urandom(6).hex()
         draft = draft if beside else str(self._drafts / draft)
         try:
             if mode == SYMLINK:
-                os.symlink(content, draft, dir_fd=folder)
+                os.symlink(next(iter(content), b""), draft, dir_fd=folder)
             else:
                 flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
                 bits = 0o777 if mode == EXECUTABLE else 0o666
                 with open(os.open(draft, flags, bits, dir_fd=folder), "wb") as file:
                     if old and old.entry.mode != SYMLINK:
                         os.fchmod(file.fileno(), _permissions(old.status.st_mode, mode))
-                    file.write(content)
+                    file.writelines(content)
             self._expect(folder, name, old)
-            os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
-        except BaseException:
+            try:
+                os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+            except OSError as error:
+                if error.errno != errno.EXDEV or beside:  # two mounts of one file system
+                    raise
+                self._write(folder, name, mode, _pieces(folder, draft, mode), old, True)
+        finally:
             with suppress(OSError):
                 os.unlink(draft, dir_fd=folder)
-            raise
 
     @contextmanager
     def _parent(self, path: str, *, create: bool) -> Iterator[tuple[int, str]]:
@@ -154,6 +162,14 @@ class Worktree:
     def _expect(self, folder: int, name: str, found: Found | None) -> None:
         if _version(self._status(folder, name)) != _version(found.status if found else None):
             raise Edited
+
+
+def _pieces(folder: int, name: str, mode: str) -> Iterator[bytes]:
+    if mode == SYMLINK:
+        yield os.fsencode(os.readlink(name, dir_fd=folder))
+        return
+    with open(os.open(name, _FILE, dir_fd=folder), "rb") as file:
+        yield from iter(partial(file.read, CHUNK), b"") if file.seekable() else ()
 
 
 def _version(status: os.stat_result | None) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Random everyday git gives the same trees and the same history in a session as in a plain worktree.
+"""Random everyday git gives the same trees and history in a session as in a plain worktree.
 
 With fixed dates, equal histories have equal commit ids. GIT_SEEDS=1,2,3 tries other sequences.
 """

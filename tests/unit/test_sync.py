@@ -5,7 +5,9 @@ import random
 import shutil
 import subprocess
 import sys
+import threading
 import time
+import tracemalloc
 from types import SimpleNamespace
 
 import pytest
@@ -105,12 +107,103 @@ def test_ignored_files_stay_put_unless_copied_or_tracked(make_pair):
     assert (pair.host / ".env").stat().st_mode & 0o777 == 0o600
 
 
-@pytest.mark.parametrize(("ignoring", "adding"), [("host", "remote"), ("remote", "host")])
-def test_an_ignored_file_is_not_overwritten(pair, ignoring, adding):
-    write(getattr(pair, ignoring), {"x.log": "ignored"})
-    shutil.rmtree(getattr(pair, adding) / "src")
-    write(getattr(pair, adding), {"x.log": "added", ".gitignore": "", "src": "was a folder"})
+def test_an_ignored_file_there_is_not_overwritten(pair):
+    write(pair.remote, {"x.log": "ignored"})
+    shutil.rmtree(pair.host / "src")
+    write(pair.host, {"x.log": "added", ".gitignore": "", "src": "was a folder"})
     assert {b"ignored", b"added"} <= set(pair.in_step().values())
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        ": >.gitignore",
+        "git rm -q .gitignore; git commit -qm Gone",
+        "echo '!*' >src/.gitignore",
+        "echo '!build/' >>.gitignore; git commit -qam More",
+        "ln -sf a .gitignore",
+        "echo theirs >.env; git add -f .env; git commit -qm Mine",
+        "echo theirs >.env; git add -f .env; rm .env",
+    ],
+)
+def test_the_hosts_ignored_files_stay_out_of_reach(pair, script):
+    hidden = dict.fromkeys([".env", "src/.env", "build/key"], "private")
+    write(pair.host, hidden)
+    subprocess.run(["sh", "-ec", f"{script}; echo new >b"], cwd=pair.remote, check=True)
+    for _ in range(2):
+        pair.sync()
+        commit(pair.host)
+    assert not (pair.sync() and pair.sync())
+    assert b"private" not in contents(pair.remote).values()
+    assert "private" not in git(pair.remote, "log", "--all", "-p")
+    assert contents(pair.host).items() >= dict.fromkeys(hidden, b"private").items()
+    assert (pair.host / "b").read_text() == "new\n"
+    assert pair.said("Held back", "ignored") or script.endswith("rm .env")
+
+
+def test_rules_that_expose_nothing_travel_and_an_accepted_file_is_synced(pair):
+    write(pair.host, {".env": "private", "build/key": ""})
+    write(pair.remote, {".gitignore": "/build\n.env*\n", "src/.gitignore": "!*.log\n"})
+    pair.sync()
+    assert not pair.reports
+    write(pair.remote, {".env": "theirs"})
+    git(pair.remote, "add", "-f", ".env")
+    pair.sync()
+    write(pair.host, {".env": "theirs"})
+    pair.sync()
+    write(pair.host, {".env": "later"})
+    pair.sync()
+    assert (pair.remote / ".env").read_text() == "later"
+    assert git(pair.host, "diff", "--name-only", "--", ".env") == ".env"
+
+
+@pytest.mark.parametrize("size", [200_000, 8_000_000])
+@pytest.mark.parametrize("side", ["host", "remote"])
+def test_a_busy_file_holds_nothing_else_up(pair, side, size):
+    done, busy = threading.Event(), getattr(pair, side) / "busy"
+
+    def rewrite():
+        with open(busy, "wb", buffering=0) as file:
+            while not done.wait(0.0002):
+                os.pwrite(file.fileno(), os.urandom(8), random.randrange(size))
+                file.truncate(size - random.randrange(2) * size // 4)
+
+    (writer := threading.Thread(target=rewrite)).start()
+    try:
+        for number in range(3):
+            write(pair.remote, {"b": str(number)})
+            write(pair.host, {"a": str(number)})
+            pair.sync()
+            assert (pair.host / "b").read_text() == (pair.remote / "a").read_text() == str(number)
+    finally:
+        done.set()
+        writer.join()
+    assert "busy" in pair.in_step()
+
+
+def test_a_large_file_is_never_in_memory_whole(pair):
+    with open(pair.remote / "large", "wb") as file:
+        file.truncate(40 << 20)
+    tracemalloc.start()
+    try:
+        pair.sync()
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
+    assert (pair.host / "large").stat().st_size == 40 << 20
+
+
+def test_a_commit_here_is_not_reverted_when_the_index_there_was_locked(pair):
+    (lock := pair.remote / ".git/index.lock").touch()
+    tip = commit(pair.host, {"a": "from the host\n"})
+    with pytest.raises(SpwnEnvError, match=r"index\.lock"):
+        pair.sync()
+    lock.unlink()
+    write(pair.remote, {"b": "from the session\n"})
+    git(pair.remote, "commit", "-qm", "Mine", "b")
+    pair.sync()
+    assert git(pair.host, "diff", "--name-only", tip, "HEAD") == "b"
+    assert git(pair.remote, "status", "--porcelain") == ""
 
 
 def test_conflicts_keep_both_sides(pair):

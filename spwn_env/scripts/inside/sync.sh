@@ -6,7 +6,12 @@
 
 snapshots() {
   GIT_CONFIG_NOSYSTEM=1 GIT_CONFIG_GLOBAL=/dev/null \
-    git -C "$work" --git-dir="$store" --work-tree=. "$@"
+    git -C "$work" --git-dir="$store" --work-tree=. -c core.bigFileThreshold=1m \
+    -c core.packedGitWindowSize=8m -c core.packedGitLimit=32m "$@" && return
+  code=$?
+  # Git maps a small file into memory, and is killed if it shrinks meanwhile.
+  [ "$code" -le 128 ] || [ "$(kill -l "$code")" != BUS ] || rm -f "$store/index.lock"
+  return "$code"
 }
 
 # make_store OBJECT_FORMAT IGNORE_CASE BORROWED_OBJECTS
@@ -61,9 +66,9 @@ remember() {
 add_everything() {
   seeded=
   for _ in 1 2 3 4 5 6 7 8; do
-    # 1: some file cannot be read. More: one went away while it was being read.
+    # 1: some file cannot be read. More: one changed or went away while it was being read.
     snapshots add --all --ignore-errors 2>/dev/null || [ $? = 1 ] ||
-      { [ $((failures += 1)) -lt 4 ] && continue; } || snapshots add --all
+      { [ $((failures += 1)) -lt 4 ] && continue; } || add_in_parts
     left=$(snapshots ls-files -t --stage --others --exclude-standard | sed '/^H 1[02]/d')
     nested=$(printf '%s\n' "$left" | sed -n -e 's|^? \(.*\)/\("\{0,1\}\)$|\1\2|p' \
       -e 's|^H 160000 [0-9a-f]* 0.||p')
@@ -73,6 +78,23 @@ add_everything() {
     printf '%s\n' "$nested" | sed -e 's|"\{0,1\}$|/.spwn-env-seed&|' -e "s|^|100644 $blob	|" |
       snapshots update-index --index-info
   done
+}
+
+# Git gives up on all files when one keeps changing under it. This leaves only that one for later.
+add_in_parts() {
+  echo "$$ $(date)" | snapshots hash-object -w --stdin >/dev/null # a full disk is still an error
+  snapshots -c core.quotePath=true ls-files --modified --others --exclude-standard >"$store/changed"
+  add_lines 1 "$(sed -n '$=' "$store/changed")"
+}
+
+# add_lines FIRST LAST
+add_lines() {
+  [ -n "$2" ] || return 0
+  sed -n "$1,$2p" "$store/changed" |
+    snapshots update-index --add --remove --replace --stdin 2>/dev/null && return
+  [ "$1" -lt "$2" ] || return 0
+  add_lines "$1" $((($1 + $2) / 2))
+  add_lines $((($1 + $2) / 2 + 1)) "$2"
 }
 
 # add_listed COMMAND…: adds the paths that it prints, even ignored ones. Git gives up on all of

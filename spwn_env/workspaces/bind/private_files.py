@@ -14,7 +14,7 @@ import msgspec
 from spwn_env.model import notices, protected
 from spwn_env.model.session import Session
 from spwn_env.util import files
-from spwn_env.workspaces.git.command import Change, Entry
+from spwn_env.workspaces.git.command import Change, Content, Entry
 from spwn_env.workspaces.worktree import Edited, InTheWay, Worktree
 
 if TYPE_CHECKING:
@@ -88,11 +88,11 @@ class PrivateFiles:
         session, known = self._session, self._known
         paths = {entry.oid: path for path, entry in own.items()}
 
-        def read(oid: str) -> bytes:
+        def read(oid: str) -> Content:
             found = self._own.read(paths[oid]) if oid in paths else None
             if not found or found.entry.oid != oid:
                 raise Edited
-            return found.content
+            return self._own.content(paths[oid], found)
 
         told = {c.path for c in changes if c.new == known.session.get(c.path)}
         told |= review.ignored([change.path for change in changes])
@@ -108,7 +108,7 @@ class PrivateFiles:
         if (old and old.entry) != own.get(path):
             raise Edited
         if new:
-            self._own.write(path, new.entry.mode, new.content, old)
+            self._own.write(path, new.entry.mode, self._host.content(path, new), old)
             own[path] = new.entry
         elif old:
             self._own.delete(path, old)

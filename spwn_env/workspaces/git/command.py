@@ -14,6 +14,16 @@ from spwn_env.util import output, process
 
 SYMLINK, EXECUTABLE, PLAIN, GITLINK = "120000", "100755", "100644", "160000"
 _SECONDS = 1800
+CHUNK = 1 << 20
+# Git then reads a large file once and a piece at a time: it needs little memory, and a file that
+# is being rewritten is no error. sync.sh has the same settings.
+_STREAMING = {
+    "core.bigFileThreshold": "1m",
+    "core.packedGitWindowSize": "8m",
+    "core.packedGitLimit": "32m",
+}
+
+Content = Iterable[bytes]  # of a file, in pieces
 
 
 class GitFailed(SpwnEnvError):
@@ -44,8 +54,12 @@ def safe_environment(config: Mapping[str, str]) -> dict[str, str]:
     """With it, git runs none of the user's hooks, nor a filter that .gitattributes could name."""
     off = {key: "" for key in config if key.startswith("filter.")}
     off |= {"core.hooksPath": os.devnull, "core.fsmonitor": "", "submodule.recurse": "false"}
-    env = plain_environment() | {"GIT_CONFIG_COUNT": str(len(off))}
-    for number, (key, value) in enumerate(off.items()):
+    return plain_environment() | _as_variables(off)
+
+
+def _as_variables(settings: Mapping[str, str]) -> dict[str, str]:
+    env = {"GIT_CONFIG_COUNT": str(len(settings))}
+    for number, (key, value) in enumerate(settings.items()):
         env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
     return env
 
@@ -58,8 +72,9 @@ class Git:
         self._env = plain_environment() | {"GIT_DIR": str(git_dir), "GIT_WORK_TREE": worktree} | env
 
     @classmethod
-    def of_store(cls, store: Path, worktree: str, **env: str) -> "Git":
-        return cls(store, worktree, GIT_CONFIG_NOSYSTEM="1", GIT_CONFIG_GLOBAL=os.devnull, **env)
+    def of_store(cls, store: Path, worktree: str) -> "Git":
+        alone = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull}
+        return cls(store, worktree, **alone, **_as_variables(_STREAMING))
 
     @classmethod
     def of_user(cls, git_dir: str, worktree: str, config: Mapping[str, str]) -> "Git":
@@ -146,16 +161,25 @@ class Blobs:
     def __init__(self, child: subprocess.Popen[bytes]) -> None:
         assert child.stdin and child.stdout
         self._requests, self._replies = child.stdin, child.stdout
+        self._unread = 0  # of the last reply, with its newline
 
-    def read(self, oid: str) -> bytes:
+    def read(self, oid: str) -> Iterator[bytes]:
+        while self._unread:
+            self._piece(self._unread)
         self._requests.write(f"{oid}\n".encode())
         self._requests.flush()
         header = self._replies.readline().split()
+        self._unread = int(header[2]) + 1 if len(header) == 3 else 0
         if header[1:2] != [b"blob"]:
             raise GitFailed(f"The sync is missing the file content {oid}.", "Try again.")
-        content = self._replies.read(int(header[2]))
-        self._replies.read(1)
-        return content
+        while self._unread > 1:
+            yield self._piece(self._unread - 1)
+
+    def _piece(self, most: int) -> bytes:
+        if not (piece := self._replies.read(min(most, CHUNK))):
+            raise GitFailed("`git cat-file` ended in the middle of a file.", "Try again.")
+        self._unread -= len(piece)
+        return piece
 
 
 # Searching for new deltas takes longer than sending what they would save.
@@ -181,13 +205,14 @@ def parse_changes(raw: str) -> list[Change]:
     return changes
 
 
-def merge_texts(ours: bytes, base: bytes, theirs: bytes) -> bytes | None:
+def merge_texts(ours: Content, base: Content, theirs: Content) -> bytes | None:
     """Both sides' edits, unless they overlap."""
     from tempfile import TemporaryDirectory
 
     with TemporaryDirectory() as folder:
         for name, content in (("ours", ours), ("base", base), ("theirs", theirs)):
-            Path(folder, name).write_bytes(content)
+            with open(Path(folder, name), "wb") as file:
+                file.writelines(content)
         argv = [
             process.require("git", "Install git."),
             "merge-file",

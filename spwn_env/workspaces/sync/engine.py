@@ -24,13 +24,14 @@ from spwn_env.workspaces.git.command import (
 )
 from spwn_env.workspaces.git.history import History
 from spwn_env.workspaces.merge import Merge, looks_emptied
-from spwn_env.workspaces.sync import scope, sync_state
+from spwn_env.workspaces.sync import ignored, scope, sync_state
 from spwn_env.workspaces.sync.peer import Peer, View, parse_view
 from spwn_env.workspaces.sync.sync_state import SyncState, Trees
 
 _ROUNDS = 6
 _SETTLE_SECONDS = 0.2
 _TIDY_BYTES = 128 << 20
+_PER_PACK = 256 << 10  # many small ones slow git down too
 
 
 class Sync:
@@ -136,7 +137,8 @@ class Sync:
             known.trees, known.pending = trees if view.applied == receipt else known.trees, None
             self._save()
         # What is held may have reached the trunk meanwhile.
-        if view.tree != known.trees.remote or (host_has_moved and self._history.state.held):
+        may_pass = (host_has_moved and self._history.state.held) or self._is_any_accepted()
+        if view.tree != known.trees.remote or may_pass:
             near.wait()
             self._pull_files(view)
             unscanned = True
@@ -175,8 +177,11 @@ class Sync:
             told |= review.ignored(protected)
         with self._store.blobs() as blobs:
             worktree = self._history.worktree()
-            merge = Merge(blobs.read, worktree, review, self._kept, self._report, quiet=told)
+            refused = ignored.reached_by(self._store, changes, blobs.read)
+            about = (worktree, review, self._kept, self._report)
+            merge = Merge(blobs.read, *about, quiet=told, refused=refused)
             merge.take(changes)
+        known.refused = sorted(refused.keys() - {change.path for change in merge.taken})
         if merge.present:
             self._store.stage(merge.present.items(), self._null)
         whole = known.trees.host == known.trees.remote and len(merge.taken) == len(changes)
@@ -189,7 +194,12 @@ class Sync:
         if not (changes := self._store.changes(trees.host, trees.remote)):
             return []
         review = self._history.review()
-        return [change for change in changes if review.protects(change.path)]
+        return [c for c in changes if review.protects(c.path) or c.path in self._state.refused]
+
+    def _is_any_accepted(self) -> bool:
+        """No snapshot shows it, since the file here is ignored."""
+        held = (c for c in self._history.state.held if c.path in self._state.refused)
+        return any(self._history.worktree().entry(c.path) == c.new for c in held)
 
     def _settled_changes(self, tree: str) -> tuple[str, list[Change]]:
         """Half of an `rm -rf` cannot be told from an edit, so wait until the deleting stops."""
@@ -208,7 +218,7 @@ class Sync:
     def _fetch(self, tree: str) -> list[Change]:
         with TemporaryFile(dir=self._folder) as pack:
             self._remote.fetch(tree, self._state.trees.remote, pack)
-            self._state.untidy_bytes += pack.tell()
+            self._state.untidy_bytes += pack.tell() + _PER_PACK
             many = pack.tell() > 1 << 20
             self._store(*(("index-pack", "--stdin") if many else ("unpack-objects",)), input=pack)
         return self._store.changes(self._state.trees.remote, tree)
@@ -234,7 +244,7 @@ class Sync:
             unpack = ("index-pack", "--stdin") if size > 1 << 20 else ("unpack-objects", "-q")
             self._remote.call("snapshots", *unpack, input=pack)
         receipt, after = known.pending = os.urandom(8).hex(), Trees(tree, target)
-        known.untidy_bytes += size
+        known.untidy_bytes += size + _PER_PACK
         self._save()
         self._remote.call("apply", remote, target, receipt)
         known.trees, known.pending = after, None
@@ -251,22 +261,39 @@ class Sync:
             return False
         files.write_atomically(self._store.git_dir / "info/exclude", rules)
         tracked, submodules = scope.tracked(self._history.git)
-        forced = {*scope.ignored_among(self._store, tracked), *scope.files_below(worktree, extra)}
-        listing = os.fsencode("".join(f"{path}\0" for path in sorted(forced)))
-        extras = files.digest(rules, listing, *submodules)
+        forced = set(scope.ignored_among(self._store, tracked))
+        copied = set(scope.files_below(worktree, extra))
+        self._withhold(forced - copied)
+        forced |= copied
+        listing, own = (
+            os.fsencode("".join(f"{path}\0" for path in sorted(paths)))
+            for paths in (forced, forced.difference(known.withheld))
+        )
+        extras = files.digest(rules, listing, own, *submodules)
         changed = extras != known.extras
         if changed:
             if near:
                 near.wait()
-            files.write_atomically(self._store.git_dir / "forced", listing)
+            files.write_atomically(self._store.git_dir / "forced", own)
             self._remote.shell.write(f"{self._remote.store}/forced", listing)
             self._remote.shell.write(f"{self._remote.store}/info/exclude", rules)
         known.surveyed, known.extras, known.submodules = surveyed, extras, submodules
         self._save()
         return changed
 
+    def _withhold(self, tracked: set[str]) -> None:
+        """`tracked` are ignored, and in the host's index."""
+        known, git = self._state, self._history.git
+        new = ignored.unsynced(self._store, tracked)
+        arrived = ignored.never_added(git, new) if known.surveyed else []
+        known.withheld = sorted({*arrived, *set(new).intersection(known.withheld)})
+        if arrived:  # or the host's `git add -A` would commit them
+            listed = "".join(f"{path}\0" for path in arrived)
+            git("update-index", "--skip-worktree", "-z", "--stdin", input=listed)
+
     def _start_over(self) -> SyncState:
         """Forget the past. With none, nothing counts as deleted, and both peers' files are kept."""
+        withheld = known.withheld if (known := sync_state.load(self._state_path)) else []
         self._state_path.unlink(missing_ok=True)
         identity = os.urandom(8).hex()
         made = self._remote.start("make_copy", self._format, identity)
@@ -276,7 +303,7 @@ class Sync:
         )
         made.wait()
         empty = new_hash(self._format, b"tree 0\0").hexdigest()
-        self._state = SyncState(identity=identity, trees=Trees(empty, empty))
+        self._state = SyncState(identity=identity, trees=Trees(empty, empty), withheld=withheld)
         self._update_scope(None)
         return self._state
 

@@ -39,7 +39,8 @@ def tracked(git: Git) -> tuple[list[str], list[str]]:
 
 
 def ignored_among(store: Git, paths: Iterable[str]) -> list[str]:
-    asked = "".join(f"./{path}\0" for path in paths)
+    if not (asked := "".join(f"./{path}\0" for path in paths)):
+        return []
     found = store.attempt("check-ignore", "--no-index", "-z", "--stdin", input=asked).stdout
     return [path.removeprefix("./") for path in split(os.fsdecode(found))]
 
