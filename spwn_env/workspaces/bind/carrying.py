@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from spwn_env.workspaces.review import Review
 
 _ROUNDS = 6
+_SHARED = ("refs", "reftable", "packed-refs", "config", "hooks")
 
 
 def set_up(session: Session, *, same_kernel: bool) -> None:
@@ -108,10 +109,11 @@ def is_in_step(session: Session) -> bool:
 
 def watched(session: Session) -> tuple[list[Path], list[Path]]:
     repo, entry = session.repo, private_git.entry_of(session)
-    own = [session.private_git / "refs", entry / "HEAD", entry / "index", session.private_files]
+    own = [session.private_git / "refs", session.private_files]
+    own += (entry / name for name in ("HEAD", "index", "modules"))
     branch = Path(repo.common_dir, "refs/heads", repo.branch or "HEAD")
     hosts = [branch, *(Path(repo.git_dir, name) for name in ("HEAD", "index", "logs/HEAD"))]
-    shared = [Path(repo.common_dir, name) for name in ("refs", "reftable", "packed-refs", "config")]
+    shared = [Path(repo.common_dir, name) for name in _SHARED]
     for name in session.state.private_folders:
         shared += (path for path in Path(repo.worktree, name).glob("*") if path.name != "worktrees")
     return [*own, *hosts], shared
@@ -142,7 +144,8 @@ def _paths(session: Session, copies: PrivateFiles) -> Iterator[str]:
     repo = session.repo
     yield from _git_paths(session.private_git, private_git.entry_of(session))
     yield from _git_paths(Path(repo.common_dir), Path(repo.git_dir))
-    yield f"{repo.common_dir}/config"
+    yield from (f"{repo.common_dir}/{name}" for name in ("config", "hooks"))
+    yield from (f"{repo.git_dir}/{name}" for name in ("config.worktree", "info/sparse-checkout"))
     yield from [f"{repo.worktree}/.git"] if repo.git_dir != repo.common_dir else []
     yield from copies.paths()
 

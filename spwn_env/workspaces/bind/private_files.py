@@ -128,7 +128,13 @@ class PrivateFiles:
         root, worktree = self._roots[end], (self._host, self._own)[end]
         paths = (f"{parent}/{name}" for parent, names in self._walk(root) for name in names)
         found = ((name := path[len(root) + 1 :], worktree.entry(name)) for path in paths)
-        return {name: entry for name, entry in found if entry}
+        # What husky generates, and ignores, is each end's own.
+        hooks = protected.hook_folders(self._session.repo, self._config)
+        generated = tuple(f"{folder}/_/" for folder in hooks) if end else ()
+        own = {name: entry for name, entry in found if entry}
+        return {
+            n: e for n, e in own.items() if n in self._known.host or not n.startswith(generated)
+        }
 
     def _walk(self, root: str) -> Iterator[tuple[str, list[str]]]:
         for top in (os.path.join(root, name) for name in self._folders):

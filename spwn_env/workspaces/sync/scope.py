@@ -21,7 +21,8 @@ def ignore_rules(repo: Repo, config: Mapping[str, str]) -> bytes:
     for path in (Path(repo.worktree, personal), Path(repo.common_dir, "info/exclude")):
         with suppress(OSError):
             rules.append(path.read_bytes())
-    return b"\n".join([*rules, f"{DRAFT_PREFIX}*\n".encode()])
+    # Claude's subagents work in /.claude/worktrees/. Their branches travel.
+    return b"\n".join([*rules, f"{DRAFT_PREFIX}*\n/.claude/worktrees/\n".encode()])
 
 
 def tracked(git: Git) -> tuple[list[str], list[str]]:
