@@ -9,6 +9,7 @@ from spwn_env.model import protected
 from spwn_env.model.protected import ProtectedPaths
 from spwn_env.model.repo import Repo
 from spwn_env.workspaces.git.command import Change, Entry, Git, split
+from spwn_env.workspaces.git.state import Carried
 from spwn_env.workspaces.worktree import Worktree
 
 _TRUNKS = ("heads/main", "heads/master", "remotes/origin/HEAD", "remotes/origin/main")
@@ -24,12 +25,14 @@ class Review:
         *,
         links: Callable[[], Iterable[str]],
         base: str,
-        own: Iterable[str],
+        known: Carried,
+        tip: Callable[[], str],
         remedy: str,
     ) -> None:
-        """`links` names the worktree's symlinks, and `own` the refs that the session can move."""
+        """`links` names the worktree's symlinks, and `tip` the session's HEAD."""
         self._repo, self._git, self._config, self._worktree = repo, git, config, worktree
-        self._links, self._base, self._own = links, base, own
+        self._links, self._base, self._own = links, base, known.own
+        self._start, self._tip = known.start or known.host.tip, tip
         self.remedy = remedy
 
     def protects(self, path: str) -> bool:
@@ -45,7 +48,7 @@ class Review:
             was_there = new or self._git("rev-list", "-1", tip, "--", f":(literal){path}")
             if was_there and not any(self._git.precedes(tip, other) for other in later):
                 return True
-        return False
+        return any(self._has_gone_back(change, tip) for tip in versions)
 
     def ignored(self, paths: Iterable[str]) -> set[str]:
         """Such as the settings that an agent notes for itself: they are held without a word."""
@@ -73,6 +76,16 @@ class Review:
         """Whether what is staged must stay out of the host's index, which spwn commits."""
         staged: list[Entry | None] = [Entry(*entry.split()[:2]) for entry in entries]
         return any(self._is_new_hook(path, entry) for entry in staged or [None])
+
+    def _has_gone_back(self, change: Change, trunk: str) -> bool:
+        """As after `git rebase --abort`: the session's history has left the trunk before a change
+        to this file, though no earlier than where the session began."""
+        git, ends = self._git, (self._tip(), self._start)
+        now, first = (git.attempt("merge-base", trunk, end).stdout.decode().strip() for end in ends)
+        if not (now and first and git.entry(now, change.path) == change.new):
+            return False
+        since = git("rev-list", "-1", f"{now}..{trunk}", "--", f":(literal){change.path}")
+        return bool(since) and git.precedes(first, now)
 
     def _is_new_hook(self, path: str, entry: Entry | None) -> bool:
         return self._hooks.protects(path) and self._worktree.entry(path) != entry

@@ -72,6 +72,10 @@ def test_a_rebase_brings_mains_protected_changes_in_silence(user, repo, session)
     assert host(session, "diff", "--name-status", "main") == "A\tmine"
     assert (session.worktree / SETTINGS).read_text() == '{"deny": 1}\n'
     assert_in_step(session)
+    assert "Held back" in session.run("git", "checkout", "-q", "ORIG_HEAD", SETTINGS).stderr
+    assert session.run("git", "reset", "-q", "--hard", "ORIG_HEAD").stderr == ""
+    assert (session.worktree / SETTINGS).read_text() == "{}\n"
+    assert_in_step(session)
 
 
 def test_a_sessions_own_protected_changes_wait_and_are_never_reverted(user, repo, session):

@@ -46,6 +46,7 @@ class Carry:
 
     def decide(self, refs_to_send: Callable[[str], bool]) -> None:
         known, host, session = self._known, self._host, self._session
+        known.start = known.start or known.host.tip or host.tip
         if host.head != known.host.head:  # a branch that the user has left is theirs again
             known.own.discard(known.host.head)
         if host.head != known.host.head or not known.own:

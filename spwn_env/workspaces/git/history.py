@@ -105,9 +105,14 @@ class History:
             rows = (row.partition("\t") for row in split(self.git("ls-files", "--stage", "-z")))
             return (path for about, _, path in rows if about.startswith(SYMLINK))
 
-        own = self.state.repos.setdefault(".", Carried()).own
+        def tip() -> str:
+            return self._there["."]().view.tip if self._there else ""
+
+        known = self.state.repos.get(".", Carried())
         about = (self._repo, self.git, self.config, self.worktree())
-        return Review(*about, links=links, base=self._base, own=own, remedy=self._remedy)
+        return Review(
+            *about, links=links, base=self._base, known=known, tip=tip, remedy=self._remedy
+        )
 
     def look_there(self, submodules: Sequence[str], former: HistoryState | None = None) -> None:
         """It does not wait for the answer. `former` serves if there is no state yet."""

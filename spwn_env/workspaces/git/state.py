@@ -65,6 +65,7 @@ class Carried(msgspec.Struct):
     own: set[str] = set()  # the refs that the session made, or was started on
     settings: dict[str, str] = {}  # a digest of each of the host's, as last sent
     settings_stamp: str = ""
+    start: str = ""  # the host's HEAD when the session began
     reported: dict[str, str] = {}  # a ref -> the commit that the user has been told is held
 
 

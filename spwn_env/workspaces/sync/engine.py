@@ -137,7 +137,8 @@ class Sync:
             known.trees, known.pending = trees if view.applied == receipt else known.trees, None
             self._save()
         # What is held may have reached the trunk meanwhile.
-        may_pass = (host_has_moved and self._history.state.held) or self._is_any_accepted()
+        is_waiting = self._history.state.held and (host_has_moved or self._history.has_news())
+        may_pass = is_waiting or self._is_any_accepted()
         if view.tree != known.trees.remote or may_pass:
             near.wait()
             self._pull_files(view)
