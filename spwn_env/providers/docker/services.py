@@ -133,7 +133,8 @@ def _project(engine: Engine, session: Session, plan: Plan, own_id: str) -> dict[
         image = (planned and engine.inspect("images", planned)) or _fetch(
             engine, session, spec, name
         )
-        service.setdefault("image", image["Id"])
+        if "image" not in service or platform.of_service(spec, name):
+            service["image"] = image["Id"]  # a name holds one platform at a time
         service["pull_policy"] = "never"
         service["labels"] |= labels
         if plan.allow is not None and "network_mode" not in service:
