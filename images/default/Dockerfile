@@ -1,6 +1,6 @@
 # The environment of a repo that describes none. spwn-env adds the user and the agent.
-FROM debian:bookworm-slim
+FROM debian:trixie-slim
 RUN apt-get update \
  && apt-get install -y --no-install-recommends \
-      ca-certificates curl git jq less make openssh-client procps python3 python3-venv ripgrep \
+      ca-certificates curl git git-lfs jq less make openssh-client procps python3 python3-venv ripgrep \
  && rm -rf /var/lib/apt/lists/*

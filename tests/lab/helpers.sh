@@ -111,18 +111,70 @@ conda_install() {
     --override-channels -c conda-forge "$@"
 }
 
-# index_packages PACKAGE…: let `apt-get install` find these in an image that is
-# FROM debian:bookworm-slim. Containers of the lab's own engine reach no mirror.
-index_packages() {
-  if own_engine; then exclusively index download_packages "$@"; fi
+# stand_in SUITE INDEX: debian:SUITE-slim. The lab's own engine reaches no registry or
+# mirror, so it gets a stand-in whose apt reads $LAB_WWW/INDEX, which has our images' packages.
+stand_in() {
+  local tag=debian:$1-slim
+  if ! own_engine; then
+    docker image inspect "$tag" >/dev/null || docker pull "$tag"
+    return
+  fi
+  echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian $1 main" \
+    >"$PART/sources.list"
+  [ -e "$PART/root.tar" ] || make_root "$1" "$2"
+  exclusively "index-$2" update_lists "$2"
+  # shellcheck disable=SC2046 # a list of names
+  exclusively "index-$2" download_packages "$PART" "$2" $(packages_of_our_images)
+  docker image inspect "$tag" >/dev/null ||
+    docker import -c 'ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin' \
+      -c 'CMD ["bash"]' "$PART/root.tar" "$tag"
 }
 
+make_root() {
+  # shellcheck disable=SC2016 # the hooks' own arguments
+  mmdebstrap --variant=apt --dpkgopt=force-unsafe-io \
+    --dpkgopt='path-exclude=/usr/share/'{doc,info,locale}'/*' \
+    --customize-hook='printf "#!/bin/sh\nexit 101\n" >"$1/usr/sbin/policy-rc.d"' \
+    --customize-hook='chmod +x "$1/usr/sbin/policy-rc.d"' \
+    --customize-hook="echo 'deb [trusted=yes] $LAB_WWW/$2 ./' >\"\$1/etc/apt/sources.list\"" \
+    --customize-hook="download /var/lib/dpkg/status $PART/status" \
+    "$1" "$PART/new.tar" "$PART/sources.list"
+  mv "$PART/new.tar" "$PART/root.tar"
+}
+
+# An apt that downloads what the image lacks, whatever this machine has.
+update_lists() {
+  mkdir -p "$PART/lists/partial"
+  cat >"$PART/apt.conf" <<CONF
+Dir::Etc::SourceList "$PART/sources.list";
+Dir::Etc::SourceParts "/nonexistent";
+Dir::State::Lists "$PART/lists";
+Dir::State::Status "$PART/status";
+Dir::Cache "$PART";
+Dir::Cache::Archives "$LAB/www/$1";
+CONF
+  apt-get -c "$PART/apt.conf" update -qq
+}
+
+packages_of_our_images() {
+  cat "$CHECKOUT"/images/*/Dockerfile | tr -d '\\\n' | grep -oE 'apt-get install[^&;]*' |
+    tr -s ' ' '\n' | grep -vE '^(-|apt-get$|install$)'
+}
+
+# index_packages PACKAGE…: let `apt-get install` find these in an image that is
+# FROM debian:bookworm-slim.
+index_packages() {
+  if own_engine; then exclusively index-apt download_packages "$LAB/parts/base" apt "$@"; fi
+}
+
+# download_packages PART_FOLDER INDEX PACKAGE…
 download_packages() {
-  local base=$LAB/parts/base
-  mkdir -p "$LAB/www/apt/partial"
-  cd "$LAB/www/apt" || return
-  apt-get -c "$base/apt.conf" install -qqy --download-only --no-install-recommends "$@"
-  apt-ftparchive --db "$base/index.db" packages . >Packages.new
+  local part=$1 index=$LAB/www/$2
+  shift 2
+  mkdir -p "$index/partial"
+  cd "$index" || return
+  apt-get -c "$part/apt.conf" install -qqy --download-only --no-install-recommends "$@"
+  apt-ftparchive --db "$part/index.db" packages . >Packages.new
   mv Packages.new Packages
 }
 
