@@ -150,6 +150,10 @@ def _up(session: Session, request: Request, rebuild: bool, ask: Ask | None) -> N
         spec = config.with_image_metadata(spec, repo, metadata)
     if spec != loaded.spec:
         _approve(repo, spec, ask)
+    has_image = "image" in record.fingerprints and not (starts_anew or change)
+    if has_image and not any(s.image or s.build or s.features for s in (session.spec, spec)):
+        # An upgrade may bring a newer default image, and that is no reason to lose a container.
+        fingerprints = {**fingerprints, "image": record.fingerprints["image"]}
     if record.spec and record.spec.edition < spec.edition and not (starts_anew or change):
         from spwn_env.config import upgrade
 

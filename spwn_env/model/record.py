@@ -101,6 +101,7 @@ class State(Struct):
     empty_folders: list[str] = []  # mount points that we made in the worktree
     guards: dict[str, Any] | None = None  # the first release's read-only mounts in the git folder
     has_private_git: bool = False
+    git_is_unchecked: bool = False  # until setup has run, and the hooks have been tried
     private_folders: list[str] = []  # the protected ones, which the session has a copy of
     mount_points: dict[str, int] = {}  # each folder of the worktree under a mount -> its inode
 

@@ -24,14 +24,14 @@ class Repo(Frozen, frozen=True):
     @property
     def branch(self) -> str | None:
         try:
-            head = _first_line(Path(self.git_dir, "HEAD"))
+            head = os.fsdecode(_head(self.git_dir)).rstrip("\r\n")
         except OSError:
             return None
         return head.removeprefix("ref: refs/heads/") if head.startswith("ref: ") else head[:8]
 
     @property
     def main_head(self) -> bytes:
-        return Path(self.common_dir, "HEAD").read_bytes()
+        return _head(self.common_dir)
 
     def git_settings(self) -> list[Setting]:
         """Those that git has in this worktree, on the host, the weakest first."""
@@ -73,6 +73,17 @@ def worktree_root(folder: str | Path) -> Path | None:
     if not start.is_dir():
         return None
     return next((path for path in (start, *start.parents) if (path / ".git").exists()), None)
+
+
+def _head(git_dir: str) -> bytes:
+    """HEAD's file, or what it would hold if the refs were not in a reftable."""
+    head = Path(git_dir, "HEAD").read_bytes()
+    if not head.startswith(b"ref: refs/heads/.invalid"):
+        return head
+    git = [process.require("git", "Install git."), f"--git-dir={git_dir}"]
+    if branch := process.run([*git, "symbolic-ref", "-q", "HEAD"], timeout=10).stdout:
+        return b"ref: " + branch
+    return process.run([*git, "rev-parse", "HEAD"], timeout=10).stdout
 
 
 def _first_line(path: Path) -> str:

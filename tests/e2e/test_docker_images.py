@@ -30,11 +30,13 @@ def test_a_missing_image_is_pulled_through_passing_faults(user, spwn):
 
 @pytest.mark.timeout(600)
 def test_the_default_image_is_built_when_there_is_no_config(user, spwn):
-    lab.need("base")
+    lab.need("trixie")
     lab.need("plugins")
     repo = user.repo()
     session = spwn.create(repo)
-    session.sh("for tool in git curl jq rg ssh python3 make; do command -v $tool || exit; done")
+    session.sh(
+        "for tool in git git-lfs curl jq rg ssh python3 make; do command -v $tool || exit; done"
+    )
     session.sh("git commit -q --allow-empty -m Inside")
     second = spwn.create(repo)
     assert "build" not in second.created.output.lower()

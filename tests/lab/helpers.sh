@@ -169,12 +169,12 @@ index_packages() {
 
 # download_packages PART_FOLDER INDEX PACKAGE…
 download_packages() {
-  local part=$1 index=$LAB/www/$2
+  local folder=$1 index=$LAB/www/$2
   shift 2
   mkdir -p "$index/partial"
   cd "$index" || return
-  apt-get -c "$part/apt.conf" install -qqy --download-only --no-install-recommends "$@"
-  apt-ftparchive --db "$part/index.db" packages . >Packages.new
+  apt-get -c "$folder/apt.conf" install -qqy --download-only --no-install-recommends "$@"
+  apt-ftparchive --db "$folder/index.db" packages . >Packages.new
   mv Packages.new Packages
 }
 

@@ -67,6 +67,7 @@ class Carried(msgspec.Struct):
     settings_stamp: str = ""
     start: str = ""  # the host's HEAD when the session began
     reported: dict[str, str] = {}  # a ref -> the commit that the user has been told is held
+    sparse: tuple[str, str] = ("", "")  # each end's patterns, if it is a sparse checkout
 
 
 class HistoryState(msgspec.Struct):
