@@ -139,8 +139,13 @@ class Environment:
         self.features: list[Feature] = [_load(name)(self) for name in self._features()]
         self.features.append(self.workspace)
 
+    @property
+    def has_agent_folders(self) -> bool:
+        """Otherwise agents use the user's own."""
+        return self.support.isolates or self.support.workspace == "sync"
+
     def _features(self) -> Iterator[str]:
-        spec, has_home = self.spec, self.support.isolates or self.support.workspace == "sync"
+        spec, has_home = self.spec, self.has_agent_folders
         binds_in_container = self.support.has_container and self.support.workspace == "bind"
         wanted = {
             "secrets:Secrets": True,
@@ -148,6 +153,7 @@ class Environment:
             "services:Services": support.uses(spec, "services"),
             "allow_list:AllowList": support.uses(spec, "network.allow"),
             "agents.provision:Agents": has_home,
+            "comforts:Comforts": has_home,
             "setup_cache:SetupCache": support.uses(spec, "setup.inputs"),
             "host_builds:HostBuilds": sys.platform == "darwin" and binds_in_container,
         }

@@ -9,11 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from spwn_env import config
-from spwn_env.cli import common, gc
+from spwn_env.cli import common, doctor_agents, gc
 from spwn_env.cli.status import SessionStatus, all_statuses
 from spwn_env.config import approval
 from spwn_env.errors import SpwnEnvError
-from spwn_env.features.agents import CLAUDE, agents_in_use, claude, programs
 from spwn_env.integrations import spwn
 from spwn_env.model.finding import Finding, failed
 from spwn_env.model.repo import Repo, find_repo
@@ -62,11 +61,12 @@ def diagnose() -> Iterator[Finding]:
                 spec = None  # reaching that machine is among the things to approve
         except SpwnEnvError as error:
             yield failed("config", error)
-    answers = True
+    answers = works = True
     for finding in _provider(spec) if spec else ():
         answers &= not (finding.check == "engine" and finding.status == "error")
+        works &= finding.status != "error"
         yield finding
-    yield from _agent()
+    yield from doctor_agents.diagnose(repo, spec, may_try=works)
     yield from _disk()
     if answers:  # else every further call would wait as long
         yield from _sessions()
@@ -165,22 +165,6 @@ def _is_committed(repo: Repo, path: Path) -> bool:
     git = process.require("git", "Install git.")
     argv = [git, "cat-file", "-e", f"HEAD:{path.relative_to(repo.worktree)}"]
     return not process.run(argv, cwd=repo.worktree, timeout=10).returncode
-
-
-def _agent() -> Iterator[Finding]:
-    if found := [str(path) for path in map(programs.on_host, agents_in_use()) if path]:
-        yield Finding("agent", "ok", ", ".join(found))
-    else:
-        remedy = "Install your agent on this machine, or in the image."
-        yield Finding("agent", "warning", "No agent is on PATH.", remedy)
-    values = {name: os.environ[name] for name in CLAUDE.variables if name in os.environ}
-    if problem := claude.login_problem(values):
-        yield Finding("login", "warning", *problem.split("\n", 1))
-    else:
-        yield Finding("login", "ok", "Claude's can be carried into a session.")
-    for path in claude.hooks_left_behind():
-        remedy = f"Move it to {CLAUDE.host_folder / 'hooks'}, or add it to `mounts`."
-        yield Finding("agent", "warning", f"Your Claude hook {path} is not in sessions.", remedy)
 
 
 def _disk() -> Iterator[Finding]:

@@ -6,7 +6,7 @@ import signal
 from typing import NoReturn
 
 from spwn_env import lifecycle
-from spwn_env.cli import common
+from spwn_env.cli import common, root
 from spwn_env.entry import launcher
 from spwn_env.errors import COULD_NOT_ENTER, SetupFailed, SpwnEnvError, UsageError
 from spwn_env.integrations import spwn
@@ -18,6 +18,7 @@ from spwn_env.util import output
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--id", help=f"{common.ID_HELP} (default: this worktree's)")
+    parser.add_argument("--root", action="store_true", help=root.HELP)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
 
 
@@ -28,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     if args.id is None and spwn.is_verifying():
         return _verify(command)
     session, tries = open_session(args.id)
-    enter(session, command, tty=os.isatty(0) and os.isatty(1), tries=tries)
+    enter(session, command, tty=os.isatty(0) and os.isatty(1), tries=tries, as_root=args.root)
 
 
 def open_session(id: str | None) -> tuple[Session, int]:
@@ -44,7 +45,12 @@ def open_session(id: str | None) -> tuple[Session, int]:
     return session, 0
 
 
-def enter(session: Session, command: list[str], *, tty: bool, tries: int) -> NoReturn:
+def enter(
+    session: Session, command: list[str], *, tty: bool, tries: int, as_root: bool = False
+) -> NoReturn:
+    if as_root:
+        folder, tty = _folder(session) or session.repo.worktree, tty and os.isatty(0)
+        raise SystemExit(root.run(session, command, folder, tty=tty, tries=tries))
     argv = _argv(session, command, tty=tty, tries=tries)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
@@ -84,9 +90,13 @@ def _make(session: Session, request: Request) -> int:
     return 0
 
 
-def _argv(session: Session, command: list[str], *, tty: bool, tries: int) -> list[str]:
+def _folder(session: Session) -> str:
     here, worktree = os.getcwd(), session.repo.worktree
-    folder = here if os.path.commonpath([here, worktree]) == worktree else ""
+    return here if os.path.commonpath([here, worktree]) == worktree else ""
+
+
+def _argv(session: Session, command: list[str], *, tty: bool, tries: int) -> list[str]:
+    folder = _folder(session)
     terminal = [f"{n}={os.environ[n]}" for n in ("TERM", "COLORTERM") if tty and n in os.environ]
     program, *mode = launcher.prefix(session, tty=tty)
     options = [*(["--tries", str(tries)] if tries else []), *mode, "--cwd", folder, "--"]

@@ -65,11 +65,12 @@ def _of_sessions() -> Iterator[Leftover]:
 def _old_agent_builds() -> Iterator[Leftover]:
     """Those that a newer build had replaced before the oldest session began."""
     began = min((session.record.created for session in loaded_sessions()), default=math.inf)
-    for platform in download.builds_dir().glob("*"):
-        builds = sorted(platform.glob("claude-*"), key=os.path.getmtime)
+    for builds in download.all_builds():
         for old, new in pairwise(builds):
             if os.path.getmtime(new) < began:
-                yield Leftover(f"the old build {old}", old.unlink, is_cache=True)
+                yield Leftover(
+                    f"the old build {old}", partial(files.remove_tree, old), is_cache=True
+                )
 
 
 def _why_dead(session: Session) -> str | None:

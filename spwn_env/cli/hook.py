@@ -44,12 +44,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _attach() -> int:
-    """Get ready the environment of the current folder, and print its ports."""
+    """Get ready the environment of the current folder, and print what the agent should know."""
+    from spwn_env.features.agents import briefing
     from spwn_env.integrations import attachment, routes
 
     route = routes.Route.inherited()
     if route is None:
         raise SpwnEnvError("This session has ended.", "Start a new one.")
-    if ports := attachment.ports_of(attachment.attach(route, os.getcwd())):
-        print(ports)
+    print(briefing.facts(attachment.attach(route, os.getcwd()), is_inside=False), end="")
     return 0

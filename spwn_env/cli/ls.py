@@ -1,6 +1,8 @@
 """List the sessions."""
 
 import argparse
+import os
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,7 +12,8 @@ from spwn_env.cli.status import SessionStatus, all_statuses
 from spwn_env.environment import Environment
 from spwn_env.util import output
 
-_HEADINGS = ("ID", "PROVIDER", "STATUS", "BRANCH", "AGE", "CPU", "MEMORY", "URLS")
+_HEADINGS = ("ID", "REPO", "PROVIDER", "STATUS", "BRANCH", "AGE", "CPU", "MEMORY")
+_WIDTH, _NARROWEST = 100, 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         common.print_json(entries)
     elif entries:
-        _print_table([_row(entry) for entry in entries])
+        _print_table(entries)
     else:
         print("No sessions.")
     return 0
@@ -38,6 +41,7 @@ def _entry(seen: SessionStatus) -> dict[str, Any]:
         "provider": record and record.spec and record.spec.provider,
         "status": seen.status,
         "why": seen.why or None,
+        "repo": record and record.repo and record.repo.main,
         "worktree": record and record.request.folder,
         "branch": record and record.repo and record.repo.branch,
         "created": record and record.created,
@@ -47,22 +51,27 @@ def _entry(seen: SessionStatus) -> dict[str, Any]:
     }
 
 
-def _row(entry: dict[str, Any]) -> list[str]:
-    why = entry["why"] or ""
-    note = " (out of memory)" if "memory" in why else ""
-    if "its service" in why:
-        note = f" ({why})"
+def _row(entry: dict[str, Any], ids: list[str]) -> list[str]:
+    id = entry["id"]
+    is_uuid = re.fullmatch(r"[0-9a-f]{8}-[0-9a-f-]{27}", id)
     cells = [
-        entry["id"],
+        id[:8] if is_uuid and sum(other.startswith(id[:8]) for other in ids) == 1 else id,
+        entry["repo"] and os.path.basename(entry["repo"]),
         entry["provider"],
-        entry["status"] + note,
+        entry["status"],
         entry["branch"],
         entry["created"] and _age(time.time() - entry["created"]),
         None if entry["cpu_percent"] is None else f"{entry['cpu_percent']:.0f}%",
         None if entry["memory_bytes"] is None else output.size(entry["memory_bytes"]),
-        " ".join(f"{port}={url}" for port, url in entry["ports"].items()),
     ]
     return [output.harmless(cell or "-").replace("\n", " ") for cell in cells]
+
+
+def _details(entry: dict[str, Any]) -> list[str]:
+    """Lines that go under a session's row."""
+    why = entry["why"] or ""
+    trouble = [why] if "its service" in why else ["out of memory"] if "memory" in why else []
+    return [*trouble, *(f"{port}={url}" for port, url in entry["ports"].items())]
 
 
 def _age(seconds: float) -> str:
@@ -72,9 +81,19 @@ def _age(seconds: float) -> str:
     return f"{max(seconds, 0):.0f}s"
 
 
-def _print_table(rows: list[list[str]]) -> None:
-    """Never cut or wrapped: ids and URLs are there to be copied."""
-    table = [list(_HEADINGS), *rows]
+def _print_table(entries: list[dict[str, Any]]) -> None:
+    """Only repos and branches are cut: ids and URLs are there to be copied."""
+    ids = [entry["id"] for entry in entries]
+    table = [list(_HEADINGS), *(_row(entry, ids) for entry in entries)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    for _ in range(sum(widths) + 2 * (len(widths) - 1) - _WIDTH):
+        widest = max(map(_HEADINGS.index, ("REPO", "BRANCH")), key=widths.__getitem__)
+        widths[widest] -= widths[widest] > _NARROWEST
+    for row, details in zip(table, [[], *map(_details, entries)], strict=True):
+        print("  ".join(map(_fit, row, widths)).rstrip())
+        for line in details:
+            print(f"  {output.harmless(line)}")
+
+
+def _fit(text: str, width: int) -> str:
+    return text.ljust(width) if len(text) <= width else f"{text[: width - 1]}…"

@@ -12,7 +12,7 @@ from spwn_env import scripts
 from spwn_env.config import variables
 from spwn_env.environment import Environment
 from spwn_env.features import secrets
-from spwn_env.features.agents import CLAUDE
+from spwn_env.features.agents import AGENTS, CLAUDE
 from spwn_env.model.session import Session
 from spwn_env.scripts import exports
 from spwn_env.util import process
@@ -23,7 +23,8 @@ LAUNCHER_VERSION = 1
 _CONTEXT = (
     *("HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "KUBECONFIG"),
     *("DOCKER_CERT_PATH", "DOCKER_CONFIG", "DOCKER_CONTEXT", "DOCKER_HOST", "DOCKER_TLS_VERIFY"),
-    *("CLAUDE_CONFIG_DIR", "CODEX_HOME", "SPWN_ENV_IMAGE", "SPWN_ENV_PROVIDER"),
+    *(agent.folder_variable for agent in AGENTS),
+    *("XDG_DATA_HOME", "SPWN_ENV_IMAGE", "SPWN_ENV_PROVIDER"),
     "DOCKER_DEFAULT_PLATFORM",
 )
 _SETSID_IN_PYTHON = "import os, sys; os.setsid(); os.execv(sys.argv[1], sys.argv[1:])"
@@ -86,6 +87,8 @@ def inside_scripts(environment: Environment, *, run_dir: str, **values: str) -> 
     used = " ".join(text for text in spec.late_env.values() if variables.host_names(text))
     session.state.container_env = {k: v for k, v in (there | spec.env).items() if f":{k}" in used}
     env |= secrets.literal(spec, there) | {"SPWN_ENV_SESSION": session.id, "SPWN_ENV_RUN": run_dir}
+    ours = session.state.env or {}  # a config's value would lead an agent away from its set-up
+    env |= {a.folder_variable: ours[a.folder_variable] for a in AGENTS if a.folder_variable in ours}
     values["memory_remedy"] = provider.memory_remedy()
     named = scripts.assignments(**{f"spwn_{name}": value for name, value in values.items()})
     return {

@@ -40,4 +40,4 @@ def after_starting(route: routes.Route, folder: str) -> str:
     if failed:
         return f"{WHERE} It could not be started, so commands fail until this is fixed:\n{text}"
     route.news.unlink(missing_ok=True)
-    return f"{WHERE} {text or 'It publishes no ports.'}"
+    return f"{WHERE}\n{text}"

@@ -61,7 +61,6 @@ class Session:
     in_step = _File("git/in-step")
     agent_files = _File("agent-files.json")
     briefing = _File("briefing")  # what the agents inside were last told
-    shell_history_dir = _File("shell-history")
     outputs_dir = _File("outputs")  # the session's own copy of a cached setup's folders
     home_dir = _File("home")  # a sandbox's
     features_dir = _File("features")  # where a devcontainer's features are built

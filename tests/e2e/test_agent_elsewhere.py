@@ -92,4 +92,4 @@ def test_a_login_in_the_macos_keychain_is_explained(user, image, token):
         argv = [sys.executable, "-c", AS_ON_MACOS, command]
         said = user.run(*argv, cwd=repo, env=env, check=command == "up").output
         assert "Traceback" not in said, said
-        assert ("keychain" in said and "claude setup-token" in said) == (token is None), said
+        assert ("keychain" in said and "/login" in said) == (token is None), said

@@ -38,7 +38,7 @@ def test_ls_shows_each_session_as_it_is(user, spwn, image):
     )
     assert entry["cpu_percent"] > 0
     assert entry["memory_bytes"] > 10**8
-    row = rf"{busy.id} +docker +running +{busy.branch} +\d+[sm] +\d+% +1\d\d\.\d MB"
+    row = rf"{busy.id[:8]} +project +docker +running +{busy.branch} +\d+[sm] +\d+% +1\d\d\.\d MB"
     assert re.search(row, user.spwn_env("ls").stdout)
 
 

@@ -1,6 +1,6 @@
 """A model that follows a plan, so that real agents can be driven with no account.
 
-It speaks Anthropic's Messages API and OpenAI's chat completions, streamed or not.
+It speaks Anthropic's Messages API, OpenAI's chat completions and Responses, and Gemini's API.
 """
 
 import json
@@ -63,7 +63,7 @@ class ModelApi(ThreadingHTTPServer):
 
     def decide(self, request):
         """The reply to a request: (a tool call, None) or (None, text)."""
-        messages = request.get("messages", [])
+        messages = _conversation(request)
         said = json.dumps([message for message in messages if message["role"] == "user"])
         named = [
             name for name in re.findall(r"Carry out (plan-\w{12})", said) if name in self.plans
@@ -77,6 +77,24 @@ class ModelApi(ThreadingHTTPServer):
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
+
+
+def _conversation(request):
+    """The messages, in the form of chat completions if they are in neither Anthropic's nor that."""
+    if "input" in request:
+        return [
+            {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
+            if item.get("type") == "function_call_output"
+            else {"role": item.get("role"), "content": item.get("content")}
+            for item in request["input"]
+        ]
+    parts = [(said["role"], part) for said in request.get("contents", []) for part in said["parts"]]
+    return request.get("messages") or [
+        {"role": "tool", "tool_call_id": result["id"], "content": json.dumps(result["response"])}
+        if (result := part.get("functionResponse"))
+        else {"role": role, "content": part.get("text")}
+        for role, part in parts
+    ]
 
 
 def _tool_results(messages):
@@ -141,16 +159,45 @@ def _chat(request, call, text):
     return completion("chat.completion", "message"), stream
 
 
+def _responses(request, call, text):
+    """A reply of OpenAI's Responses API."""
+    content = [{"type": "output_text", "text": text}]
+    item = {"type": "message", "role": "assistant", "id": uuid.uuid4().hex, "content": content}
+    if call:
+        id, name, arguments = call
+        item = {"type": "function_call", "call_id": id, "name": name}
+        item["arguments"] = json.dumps(arguments)
+    whole = {"id": uuid.uuid4().hex, "output": [item]}
+    events = {"created": {"response": whole}, "output_item.done": {"item": item}}
+    events["completed"] = {"response": whole}
+    return whole, [f"data: {json.dumps({'type': f'response.{k}', **v})}" for k, v in events.items()]
+
+
+def _gemini(request, call, text):
+    """Google's reply."""
+    part = {"text": text}
+    if call:
+        part = {"functionCall": dict(zip(("id", "name", "args"), call, strict=True))}
+    whole = {
+        "candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}]
+    }
+    return whole, [f"data: {json.dumps(whole)}"]
+
+
+_DIALECTS = {"messages": _messages, "completions": _chat, "responses": _responses}
+_DIALECTS |= {"generateContent": _gemini, "streamGenerateContent": _gemini}
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
-        route = self.path.split("?")[0].rsplit("/", 1)[-1]
-        dialect = {"messages": _messages, "completions": _chat}.get(route)
+        route = re.split("[/:]", self.path.split("?")[0])[-1]
+        dialect = _DIALECTS.get(route)
         if dialect is None:
             return self.send_error(404)
         self.server.requests.append((self.headers, request))
         whole, events = dialect(request, *self.server.decide(request))
-        if request.get("stream"):
+        if request.get("stream") or route.startswith("stream"):
             return self._send("text/event-stream", "".join(f"{event}\n\n" for event in events))
         return self._send("application/json", json.dumps(whole))
 

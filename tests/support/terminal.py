@@ -79,6 +79,12 @@ class Terminal:
     def expect_screen(self, pattern, timeout=60):
         return self._until(lambda: re.search(pattern, self.screen), repr(pattern), timeout)
 
+    def shows(self, text):
+        while self._read(0.05) and text not in self.screen:
+            if not select.select([self._master], [], [], 0)[0]:
+                break
+        return text in self.screen
+
     def wait(self, timeout=60):
         """Read to the end, and return the exit code."""
         self._until(lambda: self.process.poll() is not None, "the end", timeout)

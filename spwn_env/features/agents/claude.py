@@ -1,18 +1,23 @@
-"""What Claude Code needs to reach its prompt, with no dialog, in a home that it has never seen."""
+"""Claude Code."""
 
 import os
 import re
-import sys
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from spwn_env.features.agents import CLAUDE, login
+from spwn_env.features.agents import clouds
+from spwn_env.features.agents.description import (
+    Agent,
+    Build,
+    Kit,
+    Note,
+    merged,
+    read_table,
+    table_in,
+)
 
 _HOST_ONLY = ("projects", "installMethod", "githubRepoPaths")
-_TOKENS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
+_LOCAL_SETTINGS = ".claude/settings.local.json"
 _LONGEST_SLUG = 200
 
 
@@ -33,52 +38,43 @@ def slug(folder: str) -> str:
     return f"{name[:_LONGEST_SLUG]}-{suffix or 0}"
 
 
-def state_file(main: str, trusted: list[str], values: Mapping[str, str]) -> bytes:
-    """A session's .claude.json: the user's own, onboarded, and knowing only this repo."""
-    host = _host_state()
-    state = {"theme": "dark", **{k: v for k, v in host.items() if k not in _HOST_ONLY}}
-    state["hasCompletedOnboarding"] = True
-    project = {**_table(_table(host, "projects"), main), "hasTrustDialogAccepted": True}
-    state["projects"] = dict.fromkeys([main, *trusted], project)
-    key = values.get("ANTHROPIC_API_KEY")
-    if key and not login.exists(CLAUDE) and "CLAUDE_CODE_OAUTH_TOKEN" not in values:
-        state["customApiKeyResponses"] = {"approved": [key[-20:]], "rejected": []}
-    return msgspec.json.encode(state)
-
-
-def login_problem(values: Mapping[str, str]) -> str | None:
-    """Why Claude will be logged out inside, with the remedy."""
-    settings = _read_table(CLAUDE.host_folder / "settings.json")
-    given = {*values, *_table(settings, "env")}
-    if given & {*_TOKENS, "CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX"}:
-        return None
-    if login.exists(CLAUDE) or "apiKeyHelper" in settings or "primaryApiKey" in _host_state():
-        return None
-    if sys.platform == "darwin":
-        return (
-            "Claude will be logged out inside: macOS keeps its login in the keychain.\n"
-            "Run `claude setup-token`, export the token as CLAUDE_CODE_OAUTH_TOKEN where spwn "
-            "starts, and run `spwn-env up --rebuild`."
-        )
-    return (
-        "Claude will be logged out inside: it has no login on this machine.\n"
-        "Log in with `claude`, or set CLAUDE_CODE_OAUTH_TOKEN or ANTHROPIC_API_KEY."
-    )
-
-
-def hooks_left_behind() -> list[str]:
-    """Programs in the home folder that the user's hooks run, and that a session cannot see.
-    Claude carries on when a hook is missing, so a guard among them would stop guarding."""
-    hooks = _read_table(CLAUDE.host_folder / "settings.json").get("hooks")
-    home = str(Path.home())
-    text = re.sub(r"~(?=/)|\$\{?HOME\}?", lambda _: home, msgspec.json.encode(hooks).decode())
-    carried = tuple(f"{CLAUDE.host_folder / name}/" for name in CLAUDE.read_only)
-    paths = re.findall(re.escape(home) + r"/[^\s\"'\\;|&]+", text)
-    return sorted({p for p in paths if os.path.isfile(p) and not p.startswith(carried)})
-
-
 def is_used() -> bool:
     return _host_state_path().exists()
+
+
+def _build(version: str, arch: str, libc: str) -> Build:
+    platform = f"linux-{arch}{'-musl' if libc == 'musl' else ''}"
+    return Build(f"@anthropic-ai/claude-code-{platform}", version, "claude", is_one_file=True)
+
+
+def _adapt(kit: Kit) -> None:
+    kit.put(".claude.json", _state(kit))
+    kit.env["DISABLE_AUTOUPDATER"] = "1"
+    # In a worktree, Claude reads and writes the main checkout's local settings.
+    path = Path(kit.repo.main, _LOCAL_SETTINGS)
+    local = read_table(path)
+    if local and kit.has_main:
+        kit.put(str(path), local)
+    elif local and (kit.repo.main != kit.repo.worktree or kit.is_synced):
+        kit.put("settings.json", merged(None, kit.table("settings.json"), local))
+    settings = merged(None, kit.table("settings.json"), local)
+    if kit.isolates and table_in(settings, "sandbox").get("enabled"):
+        message = "Claude's own sandbox cannot start in a session, so its rules do not apply there."
+        kit.notes.append(Note(message, "To limit the session's network, set `network.allow`."))
+
+
+def _state(kit: Kit) -> dict[str, Any]:
+    """The user's .claude.json, onboarded, and knowing only this repo: no dialog comes first."""
+    host = read_table(_host_state_path())
+    state = {"theme": "dark", **{k: v for k, v in host.items() if k not in _HOST_ONLY}}
+    state["hasCompletedOnboarding"] = True
+    project = {**table_in(host, "projects", kit.repo.main), "hasTrustDialogAccepted": True}
+    state["projects"] = dict.fromkeys([kit.repo.main, kit.work], project)
+    key = kit.values.get("ANTHROPIC_API_KEY")
+    if key and not kit.has_login and "CLAUDE_CODE_OAUTH_TOKEN" not in kit.values:
+        state["customApiKeyResponses"] = {"approved": [key[-20:]], "rejected": []}
+    kit.has_login |= "primaryApiKey" in host or "apiKeyHelper" in kit.table("settings.json")
+    return state
 
 
 def _host_state_path() -> Path:
@@ -86,17 +82,27 @@ def _host_state_path() -> Path:
     return (Path(moved) if moved else Path.home()) / ".claude.json"
 
 
-def _host_state() -> dict[str, Any]:
-    return _read_table(_host_state_path())
-
-
-def _read_table(path: Path) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
-    except (OSError, ValueError, msgspec.MsgspecError):
-        return {}
-
-
-def _table(parent: dict[str, Any], key: str) -> dict[str, Any]:
-    value = parent.get(key)
-    return value if isinstance(value, dict) else {}
+AGENT = Agent(
+    "claude",
+    "Claude",
+    "CLAUDE_CONFIG_DIR",
+    "@anthropic-ai/claude-code",
+    _build,
+    login=".credentials.json",
+    how_to_log_in="Run /login in Claude inside any session. All sessions then share that login.",
+    keys=("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"),
+    other_variables=(
+        *("ANTHROPIC_BASE_URL", "ANTHROPIC_CUSTOM_HEADERS", "ANTHROPIC_BETAS"),
+        *("ANTHROPIC_MODEL", "ANTHROPIC_SMALL_FAST_MODEL", "CLAUDE_CODE_SUBAGENT_MODEL"),
+        *(f"ANTHROPIC_DEFAULT_{size}_MODEL" for size in ("HAIKU", "SONNET", "OPUS")),
+        *("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "CLAUDE_CODE_DISABLE_EXPERIMENTAL_BETAS"),
+        *("CLAUDE_CODE_API_KEY_HELPER_TTL_MS", "DISABLE_TELEMETRY", "DISABLE_ERROR_REPORTING"),
+    ),
+    clouds=(clouds.BEDROCK, clouds.VERTEX, clouds.FOUNDRY),
+    instructions="CLAUDE.md",
+    settings=("CLAUDE.md", "keybindings.json", "settings.json", "plugins/*.json"),
+    read_only=("agents", "commands", "hooks", "output-styles", "plugins/*", "rules", "skills"),
+    writable=("plugins/data",),
+    policy=("/etc/claude-code", "/Library/Application Support/ClaudeCode"),
+    adapt=_adapt,
+)

@@ -1,54 +1,86 @@
-"""Fetching a Linux build of Claude Code from the user's npm registry, once."""
+"""The cache of programs for environments, and fetching one from the user's npm registry."""
 
 import os
 import re
-import subprocess
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from spwn_env.util import files, output, process
+from spwn_env.errors import SpwnEnvError
+from spwn_env.features.agents import AGENTS
+from spwn_env.features.agents.description import Build
+from spwn_env.util import files, output
 
 _RETRY_AFTER = 600  # seconds: offline, every new session would wait for the same failure
 
 
-def builds_dir() -> Path:
-    return files.cache_dir() / "claude"
+def folder_for(name: str, platform: str) -> Path:
+    return files.cache_dir() / name / platform
 
 
-def claude_build(platform: str, host_binary: Path | None) -> Path | None:
-    """The build of the host's version, else the newest that we have."""
-    folder = builds_dir() / platform
+def all_builds() -> Iterator[list[Path]]:
+    """For each program and platform, its builds from the oldest to the newest."""
+    for name in ("node", *(agent.name for agent in AGENTS)):
+        for folder in (files.cache_dir() / name).glob("*"):
+            yield sorted(folder.glob(f"{name}-*"), key=os.path.getmtime)
+
+
+def fetched(name: str, platform: str, version: str, build: Callable[[str], Build]) -> Path:
+    """That version's file or folder, else the newest that we have. Raises if there is none."""
+    folder = folder_for(name, platform)
     with files.locked(folder):
-        version = _version_of(host_binary, folder) if host_binary else "latest"
-        binary, failure = folder / f"claude-{version}", folder / "failed"
-        if binary.exists():
-            return binary
+        path, failure = folder / f"{name}-{version}", folder / "failed"
+        if path.exists():
+            return path
         if not failure.exists() or time.time() - failure.stat().st_mtime > _RETRY_AFTER:
-            output.say(f"fetching Claude Code {version} for {platform}, once")
-            if not (problem := _fetch(f"@anthropic-ai/claude-code-{platform}", version, binary)):
-                return binary
+            output.say(f"fetching {name} {version} for {platform}, once")
+            if not (problem := _fetch(version, build, path)):
+                return path
             failure.write_text(problem)
-        newest = max(folder.glob("claude-*"), key=os.path.getmtime, default=None)
-        if newest is None:
-            output.warn(
-                f"Claude Code is not in this image, and could not be fetched: {failure.read_text()}"
-                f"\nInstall it in the image, or delete {failure} and run `spwn-env up --rebuild`."
-            )
-        return newest
+        if newest := max(folder.glob(f"{name}-*"), key=os.path.getmtime, default=None):
+            return newest
+        raise SpwnEnvError(
+            f"{name} is not in this image, and could not be fetched: {failure.read_text()}",
+            f"Install it in the image, or delete {failure} and run `spwn-env up --rebuild`.",
+        )
 
 
-def _version_of(binary: Path, folder: Path) -> str:
-    note = folder / f"version-{files.digest(str(binary), str(binary.stat().st_mtime_ns))}"
-    if not note.exists():
-        printed = b""
-        with suppress(OSError, subprocess.TimeoutExpired):
-            printed = process.run([str(binary), "--version"], timeout=20, cwd="/").stdout
-        found = re.search(rb"\d+\.\d+\.\d+", printed)
-        files.write_atomically(note, found[0] if found else "latest")
-    return note.read_text()
+def kept(name: str, platform: str, source: Path) -> Path:
+    """A copy that an upgrade on the host leaves alone, and that every engine can mount."""
+    import shutil
+
+    def link_or_copy(old: str, new: str) -> None:
+        try:
+            os.link(old, new)
+        except OSError:
+            shutil.copy(old, new)
+
+    folder, status = folder_for(name, platform), source.stat()
+    path = folder / f"{name}-{files.digest(str(source), f'{status.st_ino} {status.st_mtime_ns}')}"
+    if not path.exists():
+        with files.locked(folder), _drafted(path) as draft:
+            if source.is_dir() and not path.exists():
+                shutil.copytree(source, draft, symlinks=True, copy_function=link_or_copy)
+            elif not path.exists():
+                shutil.copy(source, draft)
+    return path
+
+
+@contextmanager
+def _drafted(path: Path) -> Iterator[Path]:
+    draft = path.with_name("draft")
+    files.remove_tree(draft)
+    try:
+        yield draft
+        if draft.exists():
+            os.utime(draft)
+            draft.replace(path)
+    finally:
+        files.remove_tree(draft)
 
 
 def _registry() -> str:
@@ -61,34 +93,48 @@ def _registry() -> str:
     return "https://registry.npmjs.org"
 
 
-def _fetch(package: str, version: str, binary: Path) -> str | None:
+def _about(package: str, version: str) -> Any:
+    from urllib.request import urlopen
+
+    with urlopen(f"{_registry().rstrip('/')}/{package}/{version}", timeout=10) as reply:
+        return msgspec.json.decode(reply.read())
+
+
+def _fetch(version: str, build_of: Callable[[str], Build], path: Path) -> str | None:
     """Returns what went wrong."""
     import base64
     import hashlib
     import shutil
     import tarfile
+    import tempfile
     from http.client import HTTPException
     from urllib.request import urlopen
 
-    archive, draft = binary.with_name("archive"), binary.with_name("draft")
     try:
-        with urlopen(f"{_registry().rstrip('/')}/{package}/{version}", timeout=10) as reply:
-            dist = msgspec.json.decode(reply.read())["dist"]
-        with urlopen(dist["tarball"], timeout=30) as reply, open(archive, "w+b") as file:
-            shutil.copyfileobj(reply, file)
-            file.seek(0)
-            checksum = base64.b64encode(hashlib.file_digest(file, "sha512").digest()).decode()
-        if dist["integrity"] != f"sha512-{checksum}":
-            return "the download does not match its checksum"
-        with tarfile.open(archive) as tar, open(draft, "wb") as file:
-            if (member := tar.extractfile("package/claude")) is None:
-                return "the package holds no program"
-            shutil.copyfileobj(member, file)
-        draft.chmod(0o755)
-        draft.replace(binary)
+        build = build_of(version)
+        if version == "latest" != build.version:
+            build = build_of(_about(build.package, version)["version"])
+        dist = _about(build.package, build.version)["dist"]
+        with tempfile.TemporaryFile(dir=path.parent) as archive, _drafted(path) as draft:
+            with urlopen(dist["tarball"], timeout=30) as reply:
+                shutil.copyfileobj(reply, archive)
+            archive.seek(0)
+            checksum = base64.b64encode(hashlib.file_digest(archive, "sha512").digest()).decode()
+            if dist["integrity"] != f"sha512-{checksum}":
+                return "the download does not match its checksum"
+            archive.seek(0)
+            with tarfile.open(fileobj=archive, mode="r|*") as tar:
+                for member in tar:
+                    name = os.path.normpath(f"/{member.name.partition('/')[2]}").lstrip("/")
+                    is_wanted = name == build.entry or not build.is_one_file
+                    if is_wanted and member.isfile() and (content := tar.extractfile(member)):
+                        target = draft if build.is_one_file else draft / name
+                        target.parent.mkdir(parents=True, exist_ok=True)
+                        with open(target, "wb") as file:
+                            shutil.copyfileobj(content, file)
+                        target.chmod(0o755 if member.mode & 0o100 or build.is_one_file else 0o644)
+            if not (draft.is_file() or any(draft.glob(build.entry))):
+                raise ValueError("the package holds no program")
     except (OSError, HTTPException, KeyError, TypeError, ValueError, tarfile.TarError) as error:
         return str(error)
-    finally:
-        archive.unlink(missing_ok=True)
-        draft.unlink(missing_ok=True)
     return None

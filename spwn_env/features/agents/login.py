@@ -7,6 +7,7 @@ folder, beside the login itself, and not in our state.
 """
 
 import os
+import re
 import stat
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,10 @@ from spwn_env.features.agents import Agent, agents_in_use
 from spwn_env.util import files
 
 _LARGEST = 1 << 20
+# Each renewal moves these on.
+_TIMES = re.compile(
+    rb'(?:"claudeAiOauth"[^}]*?"expiresAt"|"expiry_date"|"expires"|"last_refresh")\s*:\s*"?([\dT:-]+)'
+)
 
 
 def our_folder(agent: Agent) -> Path:
@@ -29,7 +34,29 @@ def shared_folder(agent: Agent) -> Path:
 
 
 def exists(agent: Agent) -> bool:
-    return any(path.exists() for path in _paths(agent)[:2])
+    return any(path.exists() for path in places(agent))
+
+
+def current(agent: Agent) -> Path:
+    """The host's own file. Without one, as on a Mac, a login made inside is kept in our folder."""
+    host, shared, last_shared = _paths(agent)
+    if not host.exists() and last_shared.exists():
+        with files.locked(our_folder(agent)):
+            share(agent)
+    return host if host.exists() else shared
+
+
+def is_newer(content: bytes, than: bytes | None) -> bool | None:
+    """By the times that two logins state, as machines' clocks differ. None if that cannot tell."""
+    new, old = (_TIMES.findall(each or b"") for each in (content, than))
+    if not new or not old or new[0] == old[0]:
+        return None
+    return bool((len(new[0]), new[0]) > (len(old[0]), old[0]))
+
+
+def places(agent: Agent) -> tuple[Path, Path]:
+    """The host's file, and the one that sessions share."""
+    return _paths(agent)[:2]
 
 
 def share_all() -> None:
@@ -50,9 +77,10 @@ def share(agent: Agent) -> None:
         return
     if _same(host, shared) or not _can_link(agent):
         return
-    if os.path.lexists(shared) and not _same(shared, last_shared):
-        newer = _same(host, last_shared) or shared.lstat().st_mtime > host.stat().st_mtime
-        if newer and (content := _read_login(shared)):
+    if not _same(shared, last_shared) and (content := read(shared)):
+        if (newer := is_newer(content, read(host))) is None:
+            newer = _same(host, last_shared) or shared.lstat().st_mtime > host.stat().st_mtime
+        if newer:
             files.write_atomically(host, content)
     if shared.is_dir() and not shared.is_symlink():
         files.remove_tree(shared)
@@ -77,7 +105,7 @@ def shell_test() -> str:
 
 
 def _paths(agent: Agent) -> tuple[Path, Path, Path]:
-    host = (agent.host_folder / agent.login).resolve()
+    host = agent.host_login.resolve()
     return host, shared_folder(agent) / agent.login, our_folder(agent) / "last-shared"
 
 
@@ -93,7 +121,7 @@ def _same(one: Path, other: Path) -> bool:
     return False
 
 
-def _read_login(path: Path) -> bytes | None:
+def read(path: Path) -> bytes | None:
     """A session wrote this, so it may be anything: a link to one of the user's files, a pipe."""
     with suppress(OSError, ValueError, msgspec.MsgspecError):
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:

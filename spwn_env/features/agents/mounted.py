@@ -1,11 +1,13 @@
 """The agents' folders of a session that can mount the host's files."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from spwn_env.features.agents import CLAUDE, Agent, agents_in_use, claude, login
+from spwn_env.features.agents import CLAUDE, Agent, agents_in_use, claude, login, private, seeding
+from spwn_env.features.agents.description import Kit, Note
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Mount
 from spwn_env.util import files
@@ -13,24 +15,65 @@ from spwn_env.util import files
 LOGIN_INSIDE = "/run/spwn-env/login"
 
 
-def provision(session: Session, home: str, values: Mapping[str, str]) -> list[Mount]:
-    """Make the folders. Returns the mounts that put them under `home`."""
-    mounts: list[Mount] = []
-    for agent in agents_in_use():
-        inside = os.path.join(home, f".{agent.name}")
-        private = _seed(session, agent, values)
-        mounts.append(Mount(str(private), inside))
-        mounts.append(Mount(str(login.shared_folder(agent)), f"{LOGIN_INSIDE}/{agent.name}"))
-        mounts += _read_only_folders(agent, inside)
-        for name in _state_folders(session, agent):
-            source = agent.host_folder / name
-            if not (source.is_symlink() and name.endswith("/memory")):  # a session made that link
-                mounts.append(Mount(str(files.private_dir(source)), f"{inside}/{name}"))
-                _marker(session, agent, source).touch()
-        for name in agent.programs_in_state:
-            source = files.private_dir(agent.host_folder / name)
-            mounts.append(Mount(str(source), f"{inside}/{name}", read_only=True))
+def provision(
+    session: Session, kit: Kit, brief: str, can_mount: Callable[[Path], bool]
+) -> Iterator[Mount]:
+    """Make and fill an agent's folders. Yields the mounts that put them inside."""
+    agent, own = kit.agent, private.folder(session, kit.agent)
+    with files.locked(login.our_folder(agent)):
+        files.private_dir(login.shared_folder(agent))
+        files.private_dir(own)
+        login.share(agent)
+    with suppress(FileExistsError):
+        (own / agent.login).symlink_to(f"{LOGIN_INSIDE}/{agent.name}/{agent.login}")
+    yield Mount(str(own), kit.folder)
+    yield Mount(str(login.shared_folder(agent)), f"{LOGIN_INSIDE}/{agent.name}")
+    new = list(seeding.seed(kit, partial(read, session, kit), brief))
+    for target, source in _without_links(kit.read_only):
+        if can_mount(source):
+            yield Mount(str(source), target, read_only=True)
+            name = os.path.relpath(target, kit.folder)
+            if name.startswith(("hooks", "plugins")):  # their scripts may spell out the host's path
+                yield Mount(str(source), str(agent.host_folder / name), read_only=True)
+        elif target.startswith(f"{kit.folder}/"):
+            new += seeding.tree(target, source)
+        else:
+            message = f"The engine cannot mount {source}, so it is not in the session."
+            kit.notes.append(Note(message, "Move it to a folder that the engine shares."))
+    write(session, kit, new)
+    yield from make_shared_folders(session, agent, kit.folder)
+
+
+def make_shared_folders(session: Session, agent: Agent, inside: str) -> list[Mount]:
+    mounts = []
+    for name in _state_folders(session, agent):
+        source = agent.host_folder / name
+        if not (source.is_symlink() and name.endswith("/memory")):  # a session made that link
+            mounts.append(Mount(str(files.private_dir(source)), f"{inside}/{name}"))
+            _marker(session, agent, source).touch()
+    for name in agent.programs_in_state:
+        source = files.private_dir(agent.host_folder / name)
+        mounts.append(Mount(str(source), f"{inside}/{name}", read_only=True))
     return mounts
+
+
+def read(session: Session, kit: Kit, path: str) -> bytes | None:
+    return private.read(*_on_host(session, kit, path))
+
+
+def write(session: Session, kit: Kit, new: Iterable[seeding.File]) -> None:
+    for file in new:
+        try:
+            private.write(*_on_host(session, kit, file.path), file)
+        except (NotADirectoryError, IsADirectoryError):
+            message = f"The session has put a link or a folder in the way of {file.path}."
+            kit.notes.append(Note(message, "Remove it there, and run `spwn-env up --rebuild`."))
+
+
+def _on_host(session: Session, kit: Kit, path: str) -> tuple[Path, str]:
+    if path.startswith(f"{kit.folder}/"):
+        return private.folder(session, kit.agent), os.path.relpath(path, kit.folder)
+    return files.private_dir(session.private_main), os.path.relpath(path, kit.repo.main)
 
 
 def markers(session: Session) -> list[Path]:
@@ -56,31 +99,15 @@ def remove(session: Session) -> None:
         if not ours.is_dir():
             continue
         with files.locked(ours):
-            files.remove_tree(ours / session.name)
+            for folder in ours.glob(f"{session.name}*"):
+                files.remove_tree(folder)
             if not any(ours.glob("spwn-env-*")):
                 files.private_dir(login.shared_folder(agent))
                 login.share(agent)
-                if (agent.host_folder / agent.login).exists() or not login.exists(agent):
+                if agent.host_login.exists() or not login.exists(agent):
                     files.remove_tree(ours)
     with suppress(OSError):  # only if no transcript was written
         (CLAUDE.host_folder / "projects" / claude.slug(session.repo.worktree)).rmdir()
-
-
-def _seed(session: Session, agent: Agent, values: Mapping[str, str]) -> Path:
-    private = login.our_folder(agent) / session.name
-    with files.locked(login.our_folder(agent)):
-        files.private_dir(login.shared_folder(agent))
-        files.private_dir(private)
-        login.share(agent)
-    for name in agent.copied:
-        with suppress(FileNotFoundError, IsADirectoryError):
-            files.write_atomically(private / name, (agent.host_folder / name).read_bytes())
-    with suppress(FileExistsError):
-        (private / agent.login).symlink_to(f"{LOGIN_INSIDE}/{agent.name}/{agent.login}")
-    if agent is CLAUDE and not os.path.lexists(private / ".claude.json"):
-        state = claude.state_file(session.repo.main, [session.repo.worktree], values)
-        files.write_atomically(private / ".claude.json", state)
-    return private
 
 
 def _state_folders(session: Session, agent: Agent) -> tuple[str, ...]:
@@ -90,15 +117,11 @@ def _state_folders(session: Session, agent: Agent) -> tuple[str, ...]:
     return f"projects/{transcripts}", f"projects/{project}/memory"
 
 
-def _read_only_folders(agent: Agent, inside: str) -> Iterator[Mount]:
-    for name in agent.read_only:
-        folder = agent.host_folder / name
+def _without_links(folders: Mapping[str, Path]) -> Iterator[tuple[str, Path]]:
+    """A link, as dotfile managers make, leads nowhere inside; so mount what it leads to."""
+    for target, folder in folders.items():
         entries = sorted(folder.iterdir()) if folder.is_dir() else []
-        # A link, as dotfile managers make, leads nowhere inside; so mount what it leads to.
-        if not any(entry.is_symlink() for entry in entries):
-            entries = [folder] if entries else []
-        for entry in filter(Path.exists, entries):
-            relative = entry.relative_to(agent.host_folder)
-            yield Mount(str(entry.resolve()), f"{inside}/{relative}", read_only=True)
-            if name in ("hooks", "plugins"):  # settings name these by the host's path
-                yield Mount(str(entry.resolve()), str(entry), read_only=True)
+        if any(entry.is_symlink() for entry in entries):
+            yield from ((f"{target}/{e.name}", e.resolve()) for e in entries if os.path.exists(e))
+        else:
+            yield target, folder

@@ -1,72 +1,80 @@
-"""Giving a session its agents: their programs, and a private folder for each."""
+"""Giving a session its agents: their programs, a private folder for each, and a briefing."""
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from shlex import quote
+from typing import TYPE_CHECKING
 
 from spwn_env.environment import Feature
-from spwn_env.features import secrets
-from spwn_env.features.agents import CLAUDE, agents_in_use, claude, login, mounted, programs
+from spwn_env.errors import SpwnEnvError
+from spwn_env.features.agents import AGENTS, agents_in_use, briefing, login, mounted
 from spwn_env.model.plan import Plan
-from spwn_env.model.session import BIN_INSIDE
-from spwn_env.model.spec import Mount
-from spwn_env.providers.base import Keep, SyncProvider
+from spwn_env.providers.base import Keep
 from spwn_env.util import output
+
+if TYPE_CHECKING:
+    from spwn_env.features.agents.delivery import Delivery
+
+_SPARE_HOME = "/run/spwn-env/home"
 
 
 class Agents(Feature):
     """With a bound worktree the folders are mounted too. With a synced one they are uploaded."""
 
+    _delivery: "Delivery | None" = None
+    _is_new = False
+
+    def prepare(self) -> None:
+        """A mount of the config's must not hide an agent's folder, so then they go elsewhere."""
+        home = self.provider.system().home
+        targets = {mount.in_home(home).target for mount in self.spec.mounts}
+        is_taken = any(os.path.join(home, f".{agent.name}") in targets for agent in AGENTS)
+        self.session.state.agents_home = _SPARE_HOME if is_taken and self._is_mounted else ""
+
     def contribute(self, plan: Plan) -> None:
-        if plan.for_setup:
-            return
-        carried = programs.lacking(plan.system)
-        if carried and plan.system.machine:
-            plan.command_env["DISABLE_AUTOUPDATER"] = "1"
-        for name, path in carried.items() if self.provider.machine.can_mount else ():
-            plan.mount(Mount(str(path), f"{BIN_INSIDE}/{name}", read_only=True))
-        if paths := self.session.state.paths:
-            home = plan.command_env["GEMINI_CLI_HOME"] = f"{paths.root}/home"
-        else:
-            home = plan.system.home
-            plan.mount(*mounted.provision(self.session, home, secrets.resolve(self.session)))
-            plan.command_env["CLAUDE_SECURESTORAGE_CONFIG_DIR"] = f"{mounted.LOGIN_INSIDE}/claude"
-        for agent in agents_in_use():
-            if agent.folder_variable:
-                plan.command_env[agent.folder_variable] = os.path.join(home, f".{agent.name}")
+        if not plan.for_setup:
+            self._delivery = self._new_delivery()
+            self._delivery.contribute(plan)
 
     def created(self, plan: Plan) -> None:
-        values = secrets.resolve(self.session)
-        if self.session.state.paths:
-            from spwn_env.features.agents import uploaded
-
-            assert isinstance(self.provider, SyncProvider)
-            is_ours = self.environment.support.has_container
-            uploaded.provision(self.provider, plan.system, values, links_home=is_ours)
-        problem = claude.login_problem(values)
-        if problem and ("keychain" in problem or claude.is_used()):
-            output.warn(problem)
-        for path in claude.hooks_left_behind():
-            output.warn(
-                f"Your Claude hook {path} is not in the session, so it will not run there.\n"
-                f"Move it to {CLAUDE.host_folder / 'hooks'}, or add it to `mounts`."
-            )
-        if plan.system.machine and "bash" not in plan.system.programs and claude.is_used():
-            output.warn("The image has no bash, which Claude's Bash tool needs. Install it there.")
+        assert self._delivery
+        self._delivery.created(plan)
+        self._is_new = True
 
     def refresh(self) -> None:
         if self._is_mounted:
             login.share_all()
+            shared = (login.shared_folder(agent) / agent.login for agent in agents_in_use())
+            if present := [str(path) for path in shared if path.exists()]:
+                self.provider.files_changed(*present)
             if not all(map(os.path.exists, mounted.markers(self.session))):
-                home = self.provider.system().home
-                mounted.provision(self.session, home, secrets.resolve(self.session))
+                for agent in agents_in_use():
+                    mounted.make_shared_folders(self.session, agent, "")
+
+    def settled(self) -> None:
+        with suppress(
+            SpwnEnvError
+        ):  # the next `up` tries again, and a failure of its own says more
+            if self._is_new and self._delivery:
+                self._is_new = False
+                for note in self._delivery.missing_programs():
+                    output.warn("\n".join(note))
+            told = self.session.briefing
+            if not told.exists() or told.read_text() != briefing.for_agent_inside(self.session):
+                self._new_delivery().brief()
 
     def conditions(self) -> Iterator[str]:
         return (f"[ -e {quote(str(path))} ]" for path in mounted.markers(self.session))
 
     def remove(self, keep: Keep) -> None:
-        if self._is_mounted and keep != "all":
+        if keep != "all":
             mounted.remove(self.session)
+
+    def _new_delivery(self) -> "Delivery":
+        from spwn_env.features.agents.delivery import Delivery
+
+        return Delivery(self.environment)
 
     @property
     def _is_mounted(self) -> bool:

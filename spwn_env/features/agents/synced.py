@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from spwn_env.features.agents import CLAUDE, agents_in_use, claude
+from spwn_env.features.agents import CLAUDE, Agent, agents_in_use, claude, login
 from spwn_env.model import notices
 from spwn_env.model.record import RemotePaths
 from spwn_env.model.session import Session
@@ -61,13 +61,13 @@ class AgentFiles:
         self._far_project = f"{self._projects}/{claude.slug(paths.work)}"
         self._project = projects / claude.slug(session.repo.worktree)
         self._memory = projects / claude.slug(session.repo.main) / "memory"
-        self._logins: dict[str, Path] = {}
+        self._logins: dict[str, Agent] = {}
         self._states: dict[str, Path] = {}
         programs = []
         for agent in agents_in_use():
             folder = paths.agent_folder(agent.name)
             programs += [f"{folder}/{name}" for name in agent.programs_in_state]
-            self._logins[f"{folder}/{agent.login}"] = agent.host_folder / agent.login
+            self._logins[f"{folder}/{agent.login}"] = agent
             self._states |= {
                 f"{folder}/{name}": (agent.host_folder / name).resolve() for name in agent.state
             }
@@ -105,12 +105,11 @@ class AgentFiles:
             here = self._host_path(path)
             assert here
             if path in self._logins:
-                if not self._takes_login(path, here, listed, content):
-                    continue
-                here = here.resolve()
-            elif here.resolve() != here:  # a session with a bind mount can make links there
+                self._take_login(path, listed, content)
                 continue
-            elif self._conflicts(path, here, content):
+            if here.resolve() != here:  # a session with a bind mount can make links there
+                continue
+            if self._conflicts(path, here, content):
                 self._keep_beside(path, here, listed, content)
                 continue
             with suppress(IsADirectoryError, NotADirectoryError, FileExistsError):
@@ -123,10 +122,12 @@ class AgentFiles:
 
     def send_logins(self) -> None:
         """A refresh token rotates, so a copy that is not kept up would log the other out."""
-        for path, here in self._logins.items():
-            far, near = self._versions(path)
+        for path, agent in self._logins.items():
+            here, (far, near) = login.current(agent), self._versions(path)
             if here.exists() and (near != _version(here) or path not in self._listing):
-                self._send(path, here)
+                version = _version(here)
+                if content := login.read(here):
+                    self._send(path, version, content)
             elif near and not here.exists() and far == self._listing.get(path, ("",))[0]:
                 self._shell.run(f"rm -f {quote(path)}")  # the user logged out
                 self._note(path, "", "")
@@ -143,7 +144,7 @@ class AgentFiles:
                 and here.is_file()
                 and here.resolve() == here
             ):
-                self._send(path, here)
+                self._send(path, _version(here), here.read_bytes())
 
     def _look(self, listing: Reply) -> None:
         with suppress(OSError, msgspec.MsgspecError):
@@ -196,24 +197,36 @@ class AgentFiles:
         for far, folder in self._states.items():
             if path.startswith(f"{far}/"):
                 return folder / path.removeprefix(f"{far}/")
-        return self._logins.get(path)
+        return login.current(self._logins[path]) if path in self._logins else None
 
-    def _takes_login(self, path: str, here: Path, listed: Listed, content: bytes) -> bool:
-        """A login renewed there replaces the host's. One made there stays there."""
-        near = self._versions(path)[1]
+    def _take_login(self, path: str, listed: Listed, content: bytes) -> None:
+        """The newest login wins. If that is the host's, `send_logins` sends it again."""
+        agent, near = self._logins[path], self._versions(path)[1]
         with suppress(OSError, ValueError, msgspec.MsgspecError):
             msgspec.json.decode(content, type=dict)
-            if near and (near == _version(here) or listed.modified > here.stat().st_mtime):
-                return True
+            with files.locked(login.our_folder(agent)):
+                files.private_dir(login.shared_folder(agent))
+                login.share(agent)
+                here = login.current(agent)
+                known = login.read(here)
+                if known is None:  # a first login, unless the user has logged out meanwhile
+                    is_newer = not near
+                elif (stated := login.is_newer(content, known)) is None:
+                    is_newer = near == _version(here) or listed.modified > here.stat().st_mtime
+                else:
+                    is_newer = stated
+                if is_newer:
+                    files.write_atomically(here, content)
+                    login.share(agent)
+                if is_newer or known is not None:
+                    near = _version(here) if is_newer else "older"
         self._note(path, listed.version, near)
-        return False
 
     def _read(self, path: str, offset: int) -> Reply:
         return self._shell.start(f"tail -c +{offset + 1} {quote(path)}")
 
-    def _send(self, path: str, here: Path) -> None:
-        version = _version(here)
-        self._shell.write(path, here.read_bytes())
+    def _send(self, path: str, version: str, content: bytes) -> None:
+        self._shell.write(path, content)
         listed = self._shell.run(f"{_STAT} {quote(path)}").decode(errors="replace")
         self._note(path, listed.partition("|")[0], version)
 

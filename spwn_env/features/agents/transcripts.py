@@ -6,11 +6,8 @@ The session can put links anywhere in its private folder, so none is followed th
 import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
-from spwn_env.features.agents import CLAUDE, claude, login
+from spwn_env.features.agents import CLAUDE, claude, login, private
 from spwn_env.model.session import Session
 from spwn_env.util import files
 
@@ -29,7 +26,9 @@ def bring_in(session: Session, conversation: str, *, as_copy: bool) -> None:
     draft = login.our_folder(CLAUDE) / f"draft-{os.urandom(4).hex()}"
     try:
         (shutil.copy if as_copy else os.link)(source, draft)
-        with _opened(_private(session), "projects", source.parent.name) as folder:
+        with private.opened(
+            private.folder(session, CLAUDE), "projects", source.parent.name
+        ) as folder:
             os.replace(draft, source.name, dst_dir_fd=folder)
     finally:
         draft.unlink(missing_ok=True)
@@ -37,25 +36,8 @@ def bring_in(session: Session, conversation: str, *, as_copy: bool) -> None:
 
 def rescue(session: Session) -> None:
     """Move to the host those of a Claude that was started in another folder inside."""
-    for path in _private(session).glob("projects/*/*.jsonl"):
-        kept = CLAUDE.host_folder / path.relative_to(_private(session))
+    for path in private.folder(session, CLAUDE).glob("projects/*/*.jsonl"):
+        kept = CLAUDE.host_folder / path.relative_to(private.folder(session, CLAUDE))
         if path.resolve() == path and path.is_file() and not os.path.lexists(kept):
             files.private_dir(kept.parent)
             shutil.move(path, kept)
-
-
-def _private(session: Session) -> Path:
-    return (login.our_folder(CLAUDE) / session.name).resolve()
-
-
-@contextmanager
-def _opened(root: Path, *names: str) -> Iterator[int]:
-    with ExitStack() as handles:
-        handle = os.open(root, os.O_DIRECTORY)
-        handles.callback(os.close, handle)
-        for name in names:
-            with suppress(FileExistsError):
-                os.mkdir(name, 0o700, dir_fd=handle)
-            handle = os.open(name, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=handle)
-            handles.callback(os.close, handle)
-        yield handle

@@ -1,97 +1,121 @@
-"""The agents' programs and folders, copied to an environment that cannot mount them."""
+"""Copying the agents' programs and folders to an environment that cannot mount them."""
 
 import io
 import os
-import re
 import tarfile
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from shlex import join, quote
 
-from spwn_env.features.agents import CLAUDE, Agent, agents_in_use, claude, programs
-from spwn_env.model.system import System
+from spwn_env.features.agents import references, seeding
+from spwn_env.features.agents.description import Kit
+from spwn_env.features.agents.seeding import File
 from spwn_env.providers.base import SyncProvider
 from spwn_env.scripts import assignments
 from spwn_env.transports.shell import ScriptFailed, Shell
 from spwn_env.util import files, output
 
-_SAY_IF_MISSING = '[ -x "$target" ] && [ ! -h "$target" ] || { mkdir -p "$cache"; echo missing; }'
+_SMALL = 1 << 20
+_SAY_IF_MISSING = '[ -x "$target" ] && [ ! -h "$target" ] || echo missing'
 # Agents are large and change daily. A link frees the space, and an old session still finds one.
 _RETIRE_OLD_COPIES = """for old in "${target%-*}"-*; do
-    [ -z "$(find "$old" -mtime +7)" ] || ln -sf "$target" "$old"
+    [ -z "$(find "$old" -prune -mtime +7)" ] || { rm -rf "$old"; ln -s "$target" "$old"; }
 done"""
+# Another session may have sent the same meanwhile.
+_PUT_IN_PLACE = """chmod -R go+rX "$draft"; [ ! -h "$target" ] || rm "$target"
+if [ -e "$target" ]; then rm -rf "$draft"; else mv "$draft" "$target"; fi"""
 # For what looks there, whatever CLAUDE_CONFIG_DIR and the like say.
-_LINK_HOME = '[ -e "$HOME/${folder##*/}" ] || ln -s "$folder" "$HOME/" 2>/dev/null || :'
+_LINK_HOME = """for folder in "$home"/.[!.]*; do
+    [ -e "$HOME/${folder##*/}" ] || ln -s "$folder" "$HOME/" 2>/dev/null || :
+done"""
 
 
-def provision(
-    provider: SyncProvider, system: System, values: Mapping[str, str], *, links_home: bool
-) -> None:
-    session, paths = provider.session, provider.session.paths
-    with Shell(provider.transport) as shell:
-        shell.run(f"umask 077; mkdir -p {quote(paths.root)}/bin")
-        for name, source in (
-            {} if provider.machine.can_mount else programs.lacking(system)
-        ).items():
-            target = _send_program(
-                provider, shell, f"{name}-{system.machine}-{system.libc}", source
-            )
-            shell.run(join(["ln", "-sf", target, f"{paths.root}/bin/{name}"]))
-        for agent in agents_in_use():
-            folder = paths.agent_folder(agent.name)
-            make = assignments(folder=folder) + 'umask 077; mkdir -p "$folder"\n'
-            shell.run(make + _LINK_HOME * links_home)
-            if settings := list(_settings(agent, folder)):
-                _unpack(shell, folder, settings)
-        state = claude.state_file(session.repo.main, [paths.work], values)
-        shell.write(f"{paths.agent_folder(CLAUDE.name)}/.claude.json", state)
+def provision(shell: Shell, home: str, kits: list[Kit], brief: str, *, links_home: bool) -> None:
+    def wanted() -> Iterator[File]:
+        for kit in kits:
+            yield from seeding.seed(kit, partial(read, shell), brief)
+            for target, source in kit.read_only.items():
+                yield from map(partial(_relocated, kit), seeding.tree(target, source))
+
+    send(shell, home, wanted)
+    if links_home:
+        shell.run(assignments(home=home) + _LINK_HOME)
 
 
-def _send_program(provider: SyncProvider, shell: Shell, name: str, source: Path) -> str:
-    """Copy it there, once for each version. Returns its path."""
-    status, cache = source.stat(), provider.session.paths.cache
+def read(shell: Shell, path: str) -> bytes | None:
+    with suppress(ScriptFailed):
+        return shell.run(f"[ -f {quote(path)} ] || exit; cat {quote(path)}")
+    return None
+
+
+def send(shell: Shell, folder: str, wanted: Callable[[], Iterable[File]]) -> None:
+    """Write files that lie in `folder`. However large they are, little is held in memory."""
+    on_disk = str(files.private_dir(files.cache_dir()))
+    with tempfile.SpooledTemporaryFile(_SMALL, dir=on_disk) as archive:
+        with tarfile.open(fileobj=archive, mode="w", format=tarfile.GNU_FORMAT) as tar:
+            for file in wanted():
+                _add(tar, os.path.relpath(file.path, folder), file)
+        try:
+            unpack = 'umask 077; mkdir -p "$folder"; cd "$folder"; tar -xmof -'
+            shell.run(assignments(folder=folder) + unpack, archive)
+            return
+        except ScriptFailed as error:
+            if error.code != 127:
+                raise
+    for path, content, mode in wanted():  # there is no tar, so take a round trip for each file
+        start = assignments(path=path) + 'umask 077; mkdir -p "${path%/*}"; rm -f "$path"\n'
+        if isinstance(content, str):
+            shell.run(start + join(["ln", "-s", "--", content, path]))
+            continue
+        with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as source:
+            shell.run(f'{start}cat >"$path"; chmod {mode:o} "$path"', source)
+
+
+def cached_path(provider: SyncProvider, name: str, source: Path) -> str:
+    """Where a program is there. Sessions share one copy of each version."""
+    status, system = source.stat(), provider.system()
     version = files.digest(str(source), str(status.st_size), str(status.st_mtime_ns))
-    target = f"{cache}/{name}-{version}"
-    if shell.run(assignments(cache=cache, target=target) + _SAY_IF_MISSING):
-        agent = name.partition("-")[0]
-        output.say(f"copying {agent} to {shell.transport.name} ({status.st_size >> 20} MB)")
+    return f"{provider.session.paths.cache}/{name}-{system.machine}-{system.libc}-{version}"
+
+
+def send_program(provider: SyncProvider, shell: Shell, name: str, source: Path) -> str:
+    target = cached_path(provider, name, source)
+    if not shell.run(assignments(target=target) + _SAY_IF_MISSING):
+        return target
+    draft = f"{os.path.dirname(target)}/draft-{os.urandom(4).hex()}"
+    content = list(seeding.tree(draft, source))
+    size = sum(file.content.stat().st_size for file in content if isinstance(file.content, Path))
+    output.say(f"copying {name} to {shell.transport.name} ({size >> 20} MB)")
+    if source.is_file():
         provider.cache_transport.install(source, target)
-        with suppress(ScriptFailed), Shell(provider.cache_transport) as writing:
+    with Shell(provider.cache_transport) as writing:
+        if source.is_dir():
+            send(writing, draft, lambda: content)
+            writing.run(assignments(target=target, draft=draft) + _PUT_IN_PLACE)
+        with suppress(ScriptFailed):
             writing.run(assignments(target=target) + _RETIRE_OLD_COPIES)
     return target
 
 
-def _settings(agent: Agent, folder: str) -> Iterator[tuple[str, bytes, int]]:
-    """The name, content and mode of each file. Those that name the agent's folder are pointed at
-    the new one, as a guard hook that is not found silently stops guarding."""
-    paths = [agent.host_folder / name for name in agent.copied]
-    for name in agent.read_only:
-        for parent, folders, names in os.walk(agent.host_folder / name, followlinks=True):
-            folders[:] = [inner for inner in folders if inner != ".git"]
-            paths += (Path(parent, inner) for inner in names)
-    homes = rf"(~|\$HOME|\$\{{HOME\}})/\.{agent.name}|{re.escape(str(agent.host_folder))}"
-    old = re.compile(os.fsencode(rf"({homes})(?=/)"))
-    for path in filter(Path.is_file, paths):
-        with suppress(OSError):
-            content = path.read_bytes()
-            if path.suffix in (".json", ".toml"):
-                content = old.sub(lambda _: os.fsencode(folder), content)
-            yield str(path.relative_to(agent.host_folder)), content, path.stat().st_mode & 0o700
+def _relocated(kit: Kit, file: File) -> File:
+    source = file.content
+    is_text = isinstance(source, Path) and source.suffix in (".json", ".toml", ".sh")
+    if isinstance(source, Path) and is_text and source.stat().st_size < _SMALL:
+        return file._replace(content=references.relocate(kit, source.read_bytes()))
+    return file
 
 
-def _unpack(shell: Shell, folder: str, settings: list[tuple[str, bytes, int]]) -> None:
-    archive = io.BytesIO()
-    with tarfile.open(fileobj=archive, mode="w") as tar:
-        for name, content, mode in settings:
-            member = tarfile.TarInfo(name)
-            member.size, member.mode = len(content), mode | 0o600
-            tar.addfile(member, io.BytesIO(content))
-    try:
-        shell.run(f"cd {quote(folder)}; tar -xmof -", archive)
-    except ScriptFailed as error:
-        if error.code != 127:  # there is no tar, so take a round trip for each file
-            raise
-        for name, content, mode in settings:
-            shell.write(f"{folder}/{name}", content)
-            shell.start(join(["chmod", f"{mode | 0o600:o}", f"{folder}/{name}"]))
+def _add(tar: tarfile.TarFile, name: str, file: File) -> None:
+    member, content = tarfile.TarInfo(name), file.content
+    member.mode = file.mode
+    if isinstance(content, str):
+        member.type, member.linkname = tarfile.SYMTYPE, content
+        tar.addfile(member)
+        return
+    with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as source:
+        member.size = source.seek(0, os.SEEK_END)
+        source.seek(0)
+        tar.addfile(member, source)

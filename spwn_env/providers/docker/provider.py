@@ -231,6 +231,20 @@ class DockerProvider(BindProvider, SyncProvider):
         own = f"--- the container's own command\n{said}\n" if said else ""
         return own + (sidecars.logs() if (sidecars := self._sidecars()) else "")
 
+    def log_followers(self) -> dict[str, list[str]]:
+        engine, name = self._engine, self.session.name
+        found = engine.labelled("containers", f"{container.NAME_LABEL}={name}")
+        names = (each["Names"][0].lstrip("/") for each in found if each["State"] == "running")
+        follow = [*engine.argv(), "logs", "--follow", "--tail=0"]
+        return {each.removeprefix(name).strip("-_") or "session": [*follow, each] for each in names}
+
+    @property
+    def root_transport(self) -> DockerTransport:
+        return DockerTransport(self._engine.argv(), self.session.name, "0")
+
+    def after_root(self) -> None:
+        self._give_back()
+
     def usage(self) -> Usage | None:
         from spwn_env.providers.docker import usage
 
@@ -501,8 +515,10 @@ class DockerProvider(BindProvider, SyncProvider):
 
     def _take_from_root(self, *folders: str) -> None:
         """What setup made as root, neither the user nor the sync could change."""
-        if not privileges.steps_can_be_root(self.spec, self.system()):
-            return
+        if privileges.steps_can_be_root(self.spec, self.system()):
+            self._give_back(*folders)
+
+    def _give_back(self, *folders: str) -> None:
         from spwn_env.providers.docker import ownership, volumes
 
         session, engine, image = self.session, self._engine, self._image

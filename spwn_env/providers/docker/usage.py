@@ -9,6 +9,7 @@ from typing import Any
 from spwn_env.errors import SpwnEnvError
 from spwn_env.model.session import Session
 from spwn_env.providers.base import Usage
+from spwn_env.providers.docker.container import NAME_LABEL
 from spwn_env.providers.docker.engine import Engine
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -16,19 +17,21 @@ _SAMPLE_SECONDS = 0.1
 
 
 def measure(engine: Engine, session: Session) -> Usage | None:
-    """The engine takes a second over its statistics, so read the kernel's where we can."""
+    """With its services. The engine takes a second over statistics, so ask the kernel first."""
     with suppress(SpwnEnvError, OSError, KeyError, TypeError, ValueError):
-        found = engine.inspect("containers", session.name)
+        listed = engine.labelled("containers", f"{NAME_LABEL}={session.name}")
+        running = (each["Id"] for each in listed if each["State"] == "running")
+        found = [engine.inspect("containers", id) for id in running]
         with suppress(OSError, KeyError):
-            return _sampled(lambda: _from_kernel(found))
-        return _sampled(lambda: _from_engine(engine, found))
+            return _sampled(lambda: [_from_kernel(each) for each in found])
+        return _sampled(lambda: [_from_engine(engine, each) for each in found])
     return None
 
 
-def _sampled(read: Callable[[], tuple[int, int]]) -> Usage:
-    before, started = read()[0], time.monotonic()
+def _sampled(read: Callable[[], list[tuple[int, int]]]) -> Usage:
+    before, started = sum(cpu for cpu, _ in read()), time.monotonic()
     time.sleep(_SAMPLE_SECONDS)
-    nanoseconds, memory = read()
+    nanoseconds, memory = map(sum, zip(*read(), strict=True))
     return Usage(round((nanoseconds - before) / (time.monotonic() - started) / 1e7, 1), memory)
 
 

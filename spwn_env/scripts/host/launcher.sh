@@ -69,6 +69,16 @@ spwn_names_a_program "$@" ||
 # never ends, and agents wait for a pipe's end. `spwn-env exec`, where somebody may type, gives --cwd.
 if [ "$spwn_mode$spwn_is_headless" = pipeyes ] && [ -t 0 ]; then exec </dev/null; fi
 
+# A login that has expired is renewed by one Claude at a time.
+for spwn_word; do
+    case $spwn_word in env | */env | *=*) continue ;; claude | */claude) ;; *) break ;; esac
+    [ -e "$spwn_folder/briefing" ] || break # without one, Claude uses the host's own folder
+    spwn_file=${spwn_transcripts%/*}
+    [ -e "$spwn_file/.credentials.json" ] || [ -e "$spwn_file/spwn-env/login/.credentials.json" ] || break
+    spwn_env agent renew -- "$spwn_folder" </dev/null >/dev/null 2>&1
+    break
+done
+
 # spwn opens a session's agent with `--session-id ID` once, and with `--resume ID` ever after. If
 # that first pane was refused, there is nothing to resume, and the session could never open.
 spwn_previous='' spwn_unborn=''

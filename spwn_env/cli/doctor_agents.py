@@ -1,0 +1,135 @@
+"""doctor's findings about the agents. One is "ok" only when it has started in an environment."""
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from spwn_env.cli import status
+from spwn_env.entry import launcher
+from spwn_env.environment import Environment
+from spwn_env.errors import SpwnEnvError
+from spwn_env.features.agents import Agent, agents_in_use, kits, programs, variables
+from spwn_env.features.agents.delivery import Delivery
+from spwn_env.model.finding import Finding
+from spwn_env.model.repo import Repo
+from spwn_env.model.session import Session
+from spwn_env.model.spec import Spec
+from spwn_env.providers import support
+from spwn_env.util import output, process
+
+_SECONDS_TO_MAKE, _SECONDS_TO_START = 600, 60
+
+
+def diagnose(repo: Repo | None, spec: Spec | None, *, may_try: bool) -> Iterator[Finding]:
+    agents = [agent for agent in agents_in_use() if programs.on_host(agent) or kits.is_used(agent)]
+    if not agents:
+        remedy = "Install your agent on this machine, or in the image."
+        yield Finding("agent", "warning", "No agent is on PATH.", remedy)
+    elif repo and spec and may_try:
+        yield from _try_all(agents, repo, spec)
+    else:
+        yield _not_tried(agents, "Run this in a repo, once the errors above are dealt with.")
+    here = os.getcwd()
+    yield from _set_up(agents, repo or Repo(here, here, here, here), spec or Spec())
+
+
+def _set_up(agents: list[Agent], repo: Repo, spec: Spec) -> Iterator[Finding]:
+    row = support.of(spec)
+    if not row.isolates and row.workspace == "bind":
+        return  # they use the user's own folders
+    names = (*variables.passed(os.environ, spec), *spec.pass_env)
+    values = {name: os.environ[name] for name in names if name in os.environ}
+    for agent in agents:
+        kit = kits.gather(agent, repo, spec, values, home="/home/user", work=repo.worktree)
+        if kit.policy and spec.provider not in ("docker", "local"):
+            kit.notes.append(kits.policy_stays(kit))
+        yield from (Finding("agent", "warning", *note) for note in dict.fromkeys(kit.notes))
+        if problem := kits.login_problem(kit, spec):
+            yield Finding("login", "warning", *problem)
+        else:
+            yield Finding("login", "ok", f"{agent.title} has one that sessions can use.")
+
+
+def _try_all(agents: list[Agent], repo: Repo, spec: Spec) -> Iterator[Finding]:
+    try:
+        with _environment(repo, spec) as session:
+            if session is None:
+                yield _not_tried(agents, "Start a session of this repo, and run this again.")
+                return
+            with ThreadPoolExecutor() as pool:
+                yield from pool.map(partial(_try, session), agents)
+            environment = Environment(session)
+            has_had_setup = session.repo.main == repo.main or not spec.steps
+            if environment.has_agent_folders and has_had_setup:
+                for note in Delivery(environment).missing_programs():
+                    yield Finding("agent", "warning", *note)
+    except SpwnEnvError as error:
+        yield _not_tried(agents, f"{error.cause}\n{error.remedy}")
+
+
+def _try(session: Session, agent: Agent) -> Finding:
+    argv = [*launcher.prefix(session, tty=False), agent.name, "--version"]
+    said = "It did not answer."
+    with suppress(subprocess.TimeoutExpired):
+        done = process.run(argv, timeout=_SECONDS_TO_START)
+        said = output.harmless(done.stderr if done.returncode else done.stdout).strip()[-500:]
+        if not done.returncode:
+            return Finding("agent", "ok", f"{agent.name} starts inside: {said}")
+    remedy = "Install it in the image, or run `spwn-env up --rebuild` to see why it is not there."
+    return Finding("agent", "warning", f"{agent.name} does not start inside. {said}", remedy)
+
+
+def _not_tried(agents: list[Agent], remedy: str) -> Finding:
+    names = ", ".join(agent.name for agent in agents)
+    return Finding("agent", "warning", f"Not tried in an environment: {names}.", remedy)
+
+
+@contextmanager
+def _environment(repo: Repo, spec: Spec) -> Iterator[Session | None]:
+    """A running session of the repo. Else, if that takes no build, one for this moment."""
+    for seen in status.all_statuses():
+        session = seen.session
+        if seen.status == "running" and session.repo.main == repo.main:
+            is_alike = (session.spec.provider, session.spec.image) == (spec.provider, spec.image)
+            if is_alike and "setup" not in session.state.failures:
+                yield session
+                return
+    is_plain = spec.provider == "docker" and spec.image and not (spec.features or spec.ssh)
+    if not (is_plain or spec.provider == "local"):
+        yield None
+        return
+    session = Session.named(f"doctor-{os.urandom(4).hex()}")
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            _make(session, Path(folder), spec)
+            yield session
+        finally:
+            process.run([*process.own_command(), "down", session.id], timeout=_SECONDS_TO_START)
+
+
+def _make(session: Session, folder: Path, spec: Spec) -> None:
+    """In a repo of its own, so that none of the user's setup or services run."""
+    keys = {"provider": spec.provider, "local.sandbox": spec.sandbox}
+    if spec.provider == "docker":
+        keys = {"provider": "docker", "image": spec.image or ""}
+        keys |= {"user": spec.user or "", "platform": spec.platform or ""}
+    lines = (f"{k} = {msgspec.json.encode(value).decode()}\n" for k, value in keys.items() if value)
+    (folder / ".spwn").mkdir()
+    (folder / ".spwn/env.toml").write_text("".join(lines))
+    git, own = process.require("git", "Install git."), process.own_command()
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("SPWN_", "GIT_"))}
+    for argv in [git, "init"], [*own, "approve", "--yes"], [*own, "up", "--id", session.id]:
+        try:
+            done = process.run(argv, cwd=str(folder), env=env, timeout=_SECONDS_TO_MAKE)
+        except subprocess.TimeoutExpired:
+            raise SpwnEnvError("Making one took too long.", "Start a session first.") from None
+        if done.returncode:
+            raise SpwnEnvError(output.harmless(done.stderr).strip()[-500:], "Fix that first.")
+    session.load()

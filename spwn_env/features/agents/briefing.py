@@ -1,0 +1,65 @@
+"""The few lines that tell an agent where it is."""
+
+import re
+
+from spwn_env.model.session import Session
+from spwn_env.providers import support
+from spwn_env.util import output
+
+_START, _END = b"<!-- spwn-env: start -->\n", b"<!-- spwn-env: end -->\n"
+_LONGEST_FAILURE = 1500
+
+
+def for_agent_inside(session: Session) -> str:
+    spec, row = session.spec, support.of(session.spec)
+    where = "a container" if row.has_container else "a sandbox"
+    where = f"{where} on {spec.ssh.host}" if spec.ssh and row.isolates else where
+    where = where if row.isolates else "another machine"
+    files = "a copy that is synced with theirs" if row.workspace == "sync" else "shared with them"
+    return (
+        "# Where you run\n"
+        f"You run in a spwn-env session: {where}, without the user's home folder, tools or "
+        f"credentials. The worktree is {files}; files elsewhere may be lost.\n{facts(session)}"
+    )
+
+
+def facts(session: Session, *, is_inside: bool = True) -> str:
+    """What holds under every host. An agent that is not inside has only its commands there."""
+    spec, row, lines = session.spec, support.of(session.spec), []
+    if spec.service_models:
+        lines.append(f"Services, each reached by its name: {', '.join(spec.service_models)}.")
+    if urls := [f"{port} at {url}" for port, url in session.record.ports.items()]:
+        lines.append(f"The user reaches port {', '.join(urls)}.")
+    if spec.allow is not None:
+        lines.append(f"The network is closed, except for: {', '.join(spec.allow) or 'nothing'}.")
+    if row.isolates or row.workspace == "sync":
+        lines.append(
+            "Protected: .spwn/, git hooks, and agents' settings and hooks, such as "
+            ".claude/settings.json. "
+            f"Changes that {'you' if is_inside else 'your commands'} make to them reach the user's "
+            "machine only once they run `spwn-env accept` there."
+        )
+    lines.append(
+        "For another package, port, mount, variable or network name, propose a change to "
+        ".spwn/env.toml, and ask the user to apply it with `spwn-env up` on their machine."
+    )
+    for name, (cause, _) in session.state.failures.items():
+        lines.append(
+            f"Tell the user first that this failed ({name}), and offer to repair it. "
+            f"`spwn-env logs` on their machine has the rest.\n{_quoted(cause)}"
+        )
+    return "".join(f"- {line}\n" for line in lines)
+
+
+def added_to(instructions: bytes, brief: str) -> bytes:
+    """The user's instructions, with `brief` in place of an earlier one."""
+    own = re.sub(b"\n?%s.*%s" % (_START, _END), b"", instructions, flags=re.DOTALL)
+    return b"%s\n%s%s%s" % (own, _START, brief.encode(), _END)
+
+
+def _quoted(text: str) -> str:
+    """As a code block, in which no agent takes @name for an import."""
+    clean = output.harmless(text).replace("```", "'''")
+    half = _LONGEST_FAILURE // 2
+    short = clean if len(clean) <= _LONGEST_FAILURE else f"{clean[:half]}\n…\n{clean[-half:]}"
+    return f"```\n{short}\n```"

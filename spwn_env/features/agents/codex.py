@@ -1,0 +1,90 @@
+"""OpenAI's Codex."""
+
+import re
+from contextlib import suppress
+
+import msgspec
+
+from spwn_env.features.agents.description import Agent, Build, Kit, Note, parse, table_in
+
+# Its sandbox needs user namespaces, which a container denies, so ours takes its place. Ours allows
+# writing, so a request for read-only stands. A flag outranks every config file.
+_START = r"""
+if [ -n "$spwn_isolated" ]; then
+    mode=danger-full-access last=''
+    grep -qs '^ *sandbox_mode *= *.read-only' "$CODEX_HOME/config.toml" .codex/config.toml &&
+        mode=''
+    for word; do
+        shift
+        case $last:$word in
+            --:*) set -- "$@" "$word" && continue ;;
+            -s:workspace-write | --sandbox:workspace-write) word=danger-full-access ;;
+            *:--sandbox=workspace-write | *:--full-auto) word=--sandbox=danger-full-access ;;
+        esac
+        case $word in
+            -s | --sandbox | --sandbox=* | --yolo | --dangerously-bypass-app*) mode='' ;;
+            sandbox_mode=*read-only* | --approve-for-me) mode='' ;;
+        esac
+        set -- "$@" "$word"
+        last=$word
+    done
+    set -- ${mode:+"--sandbox=$mode"} "$@"
+fi
+"""
+
+
+def _build(version: str, arch: str, _libc: str) -> Build:
+    name = "@openai/codex"
+    return Build(name, f"{version}-linux-{arch}", "vendor/*/*/codex", f"{name}-linux-{arch}")
+
+
+def _named_variables() -> list[str]:
+    """The keys of the user's own model providers."""
+    with suppress(OSError, ValueError):
+        config = (AGENT.host_folder / "config.toml").read_text()
+        return re.findall(r"""^[^#\n]*\benv_key\s*=\s*["'](\w+)""", config, re.MULTILINE)
+    return []
+
+
+def _adapt(kit: Kit) -> None:
+    config = kit.table("config.toml")
+    kit.has_login |= config.get("model_provider", "openai") != "openai"
+    if (override := f"{kit.folder}/AGENTS.override.md") in kit.settings:
+        kit.instructions = override
+    # A worktree has its main checkout's trust, but a synced copy is a repo of its own.
+    projects = table_in(config, "projects")
+    level = table_in(projects, kit.repo.main)
+    if "trust_level" in level and not {kit.repo.worktree, kit.work} & set(projects):
+        name, value = map(msgspec.json.encode, (kit.work, level["trust_level"]))
+        text = kit.settings[f"{kit.folder}/config.toml"]
+        text += b"\n[projects.%s]\ntrust_level = %s\n" % (name, value)
+        if parse("config.toml", text):  # an inline table cannot be added to
+            kit.put("config.toml", text)
+    if kit.isolates and config.get("sandbox_mode") == "read-only":
+        message = "Codex is set to read-only, and cannot start its sandbox in a container."
+        remedy = "Approve each of its commands, or start it with `--sandbox workspace-write`."
+        kit.notes.append(Note(message, remedy))
+    elif kit.isolates and {"sandbox_mode", "sandbox_workspace_write", "permissions"} & set(config):
+        message = "Codex's own sandbox gives way to the session's, where the network may be open."
+        kit.notes.append(Note(message, "To limit it, set `network.allow`."))
+
+
+AGENT = Agent(
+    "codex",
+    "Codex",
+    "CODEX_HOME",
+    "@openai/codex",
+    _build,
+    login="auth.json",
+    how_to_log_in="Run `codex login --device-auth` inside any session. All sessions then share it.",
+    keys=("CODEX_API_KEY", "CODEX_ACCESS_TOKEN", "OPENAI_API_KEY"),
+    other_variables=("OPENAI_BASE_URL", "OPENAI_ORGANIZATION", "OPENAI_PROJECT"),
+    named_variables=_named_variables,
+    instructions="AGENTS.md",
+    settings=("AGENTS*.md", "*config.toml", "hooks.json", ".env", "rules/*"),
+    read_only=("agents", "hooks", "plugins/cache", "prompts", "skills", "~/.agents/skills"),
+    state=("sessions",),
+    policy=("/etc/codex", "/etc/codex"),
+    start=_START,
+    adapt=_adapt,
+)

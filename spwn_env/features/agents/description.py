@@ -1,0 +1,181 @@
+"""What there is to say about a coding agent, and the plain data that a session gets of it."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from spwn_env.errors import SpwnEnvError
+from spwn_env.model.repo import Repo
+
+_path = cache(Path)  # asked for some sixty times in one `up`
+
+
+class Build(NamedTuple):
+    """An npm package that holds a program for one platform."""
+
+    package: str
+    version: str
+    entry: str  # the program in it, as a glob
+    installed_as: str = ""  # its name in node_modules, if that differs
+    is_one_file: bool = False
+
+
+class Cloud(NamedTuple):
+    """A cloud account that an agent can use in place of its maker's."""
+
+    name: str
+    switches: tuple[str, ...]  # any of these variables chooses it
+    variables: tuple[str, ...]  # passed only then
+    keys: tuple[str, ...]  # any of these variables is a login by itself
+    folder: str  # else the login is here
+
+
+class Agent(NamedTuple):
+    """Names of files are relative to its folder, and those in tuples may be globs."""
+
+    name: str  # of its program; its folder inside is ~/.<name>
+    title: str
+    folder_variable: str  # moves its folder
+    package: str  # on npm
+    build: Callable[[str, str, str], Build]  # from a version, "x64" or "arm64", and a C library
+    login: str  # the file whose token rotates, so that all must share one copy
+    how_to_log_in: str
+    keys: tuple[str, ...]  # variables that are a login by themselves
+    other_variables: tuple[str, ...]  # passed too, when the host has them
+    instructions: str  # the file that it reads by itself, which gets our briefing
+    settings: tuple[str, ...]  # files that the session starts with, and may change for itself
+    read_only: tuple[str, ...]  # folders that it can read
+    policy: tuple[str, str]  # the folder of an administrator's rules on Linux, and on macOS
+    adapt: Callable[["Kit"], None]  # whatever else it needs
+    writable: tuple[str, ...] = ()  # folders that it gets a copy of
+    state: tuple[str, ...] = ()  # folders that it shares with the host, where spwn watches
+    programs_in_state: tuple[str, ...] = ()  # the host's agent runs what is in these
+    clouds: tuple[Cloud, ...] = ()
+    named_variables: Callable[[], list[str]] = list  # those that its settings ask for
+    start: str = ""  # shell text to run before it, which may change "$@"
+    needs_node: int = 0  # the oldest version that will do
+    variable_names_home: bool = False  # `folder_variable` is the folder above its own
+    xdg: bool = False  # on the host it is in ~/.config, and its login in ~/.local/share
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return *self.keys, *self.other_variables
+
+    @property
+    def host_folder(self) -> Path:
+        if moved := os.environ.get(self.folder_variable):
+            own = f"/.{self.name}" if self.variable_names_home else ""
+            return _path(os.path.abspath(moved + own))
+        if self.xdg:
+            return _xdg("XDG_CONFIG_HOME", "~/.config") / self.name
+        return _path(os.path.abspath(os.path.expanduser(f"~/.{self.name}")))
+
+    @property
+    def host_login(self) -> Path:
+        if self.xdg:
+            return _xdg("XDG_DATA_HOME", "~/.local/share") / self.name / self.login
+        return self.host_folder / self.login
+
+    @property
+    def host_policy(self) -> Path:
+        return Path(self.policy[sys.platform == "darwin"])
+
+
+class Note(NamedTuple):
+    """Something that the user should know of an agent's set-up in sessions."""
+
+    message: str
+    remedy: str
+
+
+class Kit(msgspec.Struct):
+    """What a session gets of the user's set-up of one agent. Keys are absolute paths inside."""
+
+    agent: Agent
+    folder: str  # the agent's
+    repo: Repo
+    work: str  # the worktree
+    values: Mapping[str, str]  # the variables that the session has
+    isolates: bool
+    is_synced: bool
+    has_login: bool
+    has_main: bool  # a private folder stands at the main checkout's path
+    mounted: list[str]  # the host's paths that the session has at the same place
+    instructions: str = ""
+    moved: dict[str, str] = {}  # a path on the host -> where it is inside
+    secrets: list[str] = []  # what comes along that may hold one
+    env: dict[str, str] = {}
+    settings: dict[str, bytes] = {}
+    scripts: dict[str, bytes] = {}
+    policy: dict[str, bytes] = {}
+    read_only: dict[str, Path] = {}
+    writable: dict[str, Path] = {}
+    needs: dict[str, str] = {}  # a program that must be there -> the setting that runs it
+    notes: list[Note] = []
+
+    def table(self, name: str) -> dict[str, Any]:
+        return parse(name, self.settings.get(os.path.join(self.folder, name), b""))
+
+    def put(self, name: str, content: bytes | dict[str, Any]) -> None:
+        whole = content if isinstance(content, bytes) else as_json(content)
+        self.settings[os.path.join(self.folder, name)] = whole
+
+
+def parse(name: str, content: bytes) -> dict[str, Any]:
+    """A JSON or TOML file's settings. None for any other, or one that the agent will reject."""
+    found = None
+    with suppress(ValueError, SpwnEnvError, RecursionError):
+        if content and name.endswith(".toml"):
+            import tomllib
+
+            found = tomllib.loads(content.decode())
+        elif content and name.endswith((".json", ".jsonc")):
+            try:
+                found = msgspec.json.decode(content)
+            except msgspec.MsgspecError:
+                from spwn_env.config import jsonc
+
+                found = jsonc.parse(content.decode(), name)
+    return found if isinstance(found, dict) else {}
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    with suppress(OSError):
+        return parse(path.name, path.read_bytes())
+    return {}
+
+
+def table_in(parent: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    value = parent.get(keys[0])
+    table = value if isinstance(value, dict) else {}
+    return table_in(table, *keys[1:]) if keys[1:] else table
+
+
+def as_json(table: Mapping[str, Any]) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(table)) + b"\n"
+
+
+def merged(before: Any, ours: Any, theirs: Any) -> Any:
+    """`ours`, with the changes that led from `before` to `theirs`. None stands for absent."""
+    if theirs == before:
+        return ours
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        old = before if isinstance(before, dict) else {}
+        each = {k: merged(old.get(k), ours.get(k), theirs.get(k)) for k in {**ours, **theirs}}
+        return {key: value for key, value in each.items() if value is not None}
+    if isinstance(ours, list) and isinstance(theirs, list):
+        was = before if isinstance(before, list) else []
+        kept = [item for item in ours if item in theirs or item not in was]
+        return kept + [item for item in theirs if item not in was and item not in kept]
+    return theirs
+
+
+def _xdg(variable: str, default: str) -> Path:
+    value = os.environ.get(variable, "")
+    return _path(value if os.path.isabs(value) else os.path.expanduser(default))

@@ -1,0 +1,163 @@
+"""Gathering the user's set-up of each agent, and what they should know about it."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from spwn_env.features.agents import CLAUDE, claude, login, references, variables
+from spwn_env.features.agents.description import Agent, Kit, Note, parse, table_in
+from spwn_env.model.repo import Repo
+from spwn_env.model.spec import Spec
+from spwn_env.providers import support
+
+
+def gather(
+    agent: Agent,
+    repo: Repo,
+    spec: Spec,
+    values: Mapping[str, str],
+    *,
+    home: str,
+    work: str,
+    has_main: bool = False,
+) -> Kit:
+    """`home` is where the agents' folders are inside, and `work` the worktree."""
+    row, folder = support.of(spec), os.path.join(home, f".{agent.name}")
+    kit = Kit(
+        agent,
+        folder,
+        repo,
+        work,
+        {**spec.env, **values},
+        isolates=row.isolates,
+        is_synced=row.workspace == "sync",
+        has_login=login.exists(agent),
+        has_main=has_main,
+        mounted=[mount.source for mount in spec.mounts if mount.source == mount.target],
+        instructions=f"{folder}/{agent.instructions}",
+        moved={str(agent.host_folder): folder, str(agent.host_policy): agent.policy[0]},
+        env={agent.folder_variable: home if agent.variable_names_home else folder},
+    )
+    kit.mounted += [work] if work == repo.worktree else []
+    kit.moved[repo.worktree] = work
+    for target, path in _matches(kit, agent.settings):
+        if path.is_file():
+            kit.settings[target] = _read(kit, path)
+    kit.writable = dict(_matches(kit, agent.writable))
+    for target, path in _matches(kit, agent.read_only):
+        if path.is_dir() and target not in kit.writable and any(path.iterdir()):
+            kit.read_only[target] = path.resolve()
+    for path in filter(Path.is_file, agent.host_policy.rglob("*")):
+        kit.policy[f"{agent.policy[0]}/{path.relative_to(agent.host_policy)}"] = _read(kit, path)
+    agent.adapt(kit)
+    if os.path.isfile(authorities := os.environ.get("NODE_EXTRA_CA_CERTS", "")):
+        kit.env["NODE_EXTRA_CA_CERTS"] = f"{folder}/extra-ca.pem"
+        kit.put("extra-ca.pem", _read(kit, Path(authorities)))
+    references.follow(kit)
+    kit.notes += _about_the_network(kit, spec)
+    kit.notes += _about_secrets(kit)
+    return kit
+
+
+def login_problem(kit: Kit, spec: Spec) -> Note | None:
+    """Why the agent will be logged out inside."""
+    agent, env = kit.agent, _variables(kit)
+    for cloud in variables.chosen_clouds(agent, env):
+        if any(name in env for name in cloud.keys):
+            return None
+        named = "GOOGLE_APPLICATION_CREDENTIALS"
+        path = env.get(named, cloud.folder) if named in cloud.variables else cloud.folder
+        sources = [mount.source for mount in spec.mounts]
+        if any(Path(path).expanduser().is_relative_to(source) for source in sources):
+            return None
+        return Note(
+            f"{agent.title} uses {cloud.name}, and your login to that, {path}, stays on this "
+            "machine.",
+            f'To let sessions read it, add `mounts = ["{path}:ro"]` to your config.',
+        )
+    if kit.has_login or any(name in env for name in agent.keys):
+        return None
+    is_in_keychain = agent is CLAUDE and sys.platform == "darwin"
+    why = "macOS keeps its login in the keychain" if is_in_keychain else "it has no login file here"
+    return Note(f"{agent.title} will be logged out inside: {why}.", agent.how_to_log_in)
+
+
+def is_used(agent: Agent) -> bool:
+    """Claude gets a folder in any case, but only its users need hear of it."""
+    return agent is not CLAUDE or claude.is_used()
+
+
+def _matches(kit: Kit, patterns: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
+    for pattern in patterns:
+        here, there = kit.agent.host_folder, kit.folder
+        if pattern.startswith("~/"):
+            here, there, pattern = Path.home(), os.path.dirname(there), pattern[2:]
+        for path in sorted(here.glob(pattern)) if "*" in pattern else [here / pattern]:
+            if os.path.exists(path):
+                yield os.path.join(there, path.relative_to(here)), path
+
+
+def _read(kit: Kit, path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        message = f"{path} cannot be read ({error.strerror}), so it does not apply in the session."
+        kit.notes.append(Note(message, "Change its mode."))
+        return b""
+
+
+def _variables(kit: Kit) -> dict[str, str]:
+    """The agent's: the session's, and those that its settings add."""
+    env = dict(kit.values)
+    for target, content in {**kit.settings, **kit.policy}.items():
+        if target.endswith("/.env"):
+            with suppress(UnicodeDecodeError):
+                env |= re.findall(r"""(?m)^(?:export )?(\w+)=["']?([^"'\n]*)""", content.decode())
+        elif "settings" in os.path.basename(target):
+            env |= {k: str(v) for k, v in table_in(parse(target, content), "env").items()}
+    return env
+
+
+def _about_the_network(kit: Kit, spec: Spec) -> Iterator[Note]:
+    if spec.provider == "local":
+        return
+    agent, env = kit.agent, _variables(kit)
+    own = (*agent.variables, *(name for cloud in agent.clouds for name in cloud.variables))
+    addresses = {name: env[name] for name in own if name.endswith("_URL") and name in env}
+    for content in kit.settings.values():
+        for key, url in re.findall(rb"""(\w*base_?url)"?\s*[=:]\s*["']([^"']+)""", content, re.I):
+            addresses.setdefault(key.decode(), os.fsdecode(url))
+    for name, address in addresses.items():
+        if variables.is_loopback(address):
+            yield Note(
+                f"{agent.title}'s {name} is on your loopback, which the session cannot reach.",
+                f"Give {name} an address of this machine that containers can reach.",
+            )
+    proxy = next((name for name in variables.PROXIES if os.environ.get(name)), None)
+    if proxy and variables.is_loopback(os.environ[proxy]) and not set(variables.PROXIES) & set(env):
+        yield Note(
+            f"{proxy} is on your loopback, which the session cannot reach, so it is not passed.",
+            f"If agents need it, set {proxy} in `[env]` to an address that containers can reach.",
+        )
+
+
+def _about_secrets(kit: Kit) -> Iterator[Note]:
+    held = [*kit.secrets, *references.secrets_in(kit)]
+    of_clouds = (key for cloud in kit.agent.clouds for key in cloud.keys if "_SKIP_" not in key)
+    held += (key for key in of_clouds if key in kit.values and key not in kit.agent.keys)
+    if held:
+        yield Note(
+            f"The session can read these of {kit.agent.title}'s: {', '.join(dict.fromkeys(held))}.",
+            "If one is a secret that it must not have, take that out of the agent's set-up.",
+        )
+
+
+def policy_stays(kit: Kit) -> Note:
+    return Note(
+        f"{kit.agent.title}'s managed policy in {kit.agent.host_policy} does not apply in the "
+        "session, where only root could install it.",
+        f"Put it in {kit.agent.policy[0]} of the image or of that machine.",
+    )

@@ -1,0 +1,43 @@
+"""Which of the host's variables the agents need."""
+
+import re
+from collections.abc import Mapping
+
+from spwn_env.features.agents import agents_in_use
+from spwn_env.features.agents.description import Agent, Cloud, read_table, table_in
+from spwn_env.model.spec import Spec
+from spwn_env.providers import support
+
+PROXIES = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy")
+_LOOPBACK = r"(\w+://)?([^/@]*@)?(localhost|127\.[\d.]+|\[::1\]|0\.0\.0\.0)(:|/|$)"
+
+
+def passed(host: Mapping[str, str], spec: Spec | None) -> list[str]:
+    """The names to pass if `host` has them. A cloud's keys go only when an agent uses them."""
+    names: list[str] = []
+    for agent in agents_in_use():
+        names += (*agent.variables, *agent.named_variables())
+        for cloud in agent.clouds:
+            own = (*cloud.variables, *cloud.keys)
+            is_wanted = any(name in host for name in own) and cloud in chosen_clouds(agent, host)
+            names += (*cloud.switches, *(own if is_wanted else ()))
+    proxies = [name for name in PROXIES if spec and _can_use_proxy(name, host.get(name), spec)]
+    return [*names, *proxies, *(("NO_PROXY", "no_proxy") if proxies else ())]
+
+
+def chosen_clouds(agent: Agent, host: Mapping[str, str]) -> list[Cloud]:
+    env = {**host, **table_in(read_table(agent.host_folder / "settings.json"), "env")}
+    is_on = {name for name, value in env.items() if str(value).lower() in ("1", "true", "yes")}
+    return [cloud for cloud in agent.clouds if is_on & set(cloud.switches)]
+
+
+def is_loopback(address: str) -> bool:
+    return bool(re.match(_LOOPBACK, address))
+
+
+def _can_use_proxy(name: str, address: str | None, spec: Spec) -> bool:
+    """Another machine has its own way out, and so has an allow-list. Services speak plain HTTP."""
+    if not address or spec.allow is not None or spec.ssh or support.of(spec).is_remote:
+        return False
+    is_reachable = spec.provider == "local" or not is_loopback(address)
+    return is_reachable and not (spec.services and name.lower() == "http_proxy")

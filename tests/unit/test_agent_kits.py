@@ -1,0 +1,168 @@
+"""What a session gets of the user's set-up of an agent, and what the user is told."""
+
+import json
+import os
+import subprocess
+import time
+
+import pytest
+
+from spwn_env.features.agents import (
+    CLAUDE,
+    codex,
+    gemini,
+    kits,
+    login,
+    programs,
+    seeding,
+    variables,
+)
+from spwn_env.model.repo import Repo
+from spwn_env.model.spec import Mount, Spec
+from tests.support.user import write
+
+SCRIPT = "#!/bin/sh\n"
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    for name in set(os.environ) - {"PATH"}:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    return tmp_path
+
+
+def gather(home, agent=CLAUDE, spec=None, **values):
+    main, worktree = str(home / "main"), str(home / "worktree")
+    repo = Repo(worktree=worktree, git_dir="", common_dir="", main=main)
+    return kits.gather(agent, repo, spec or Spec(), values, home="/in", work="/work")
+
+
+def said(kit):
+    return "\n".join(text for note in kit.notes for text in note)
+
+
+def test_what_settings_run_comes_along_and_a_file_that_they_only_name_does_not(home):
+    hook = {"command": '"$HOME"/bin/guard --strict | jq .'}
+    settings = {
+        "hooks": {"PreToolUse": [{"hooks": [hook]}]},
+        "statusLine": {"command": "bash ~/.claude/status.sh"},
+        "apiKeyHelper": "cat ~/key",
+        "permissions": {"deny": ["Read(~/.ssh/id)", "Edit(~/bin/guard)"]},
+    }
+    server = {"command": "node", "args": [f"{home}/notes/dist/main.js"], "env": {"TOKEN": "x"}}
+    contents = {
+        ".claude/settings.json": json.dumps(settings),
+        ".claude.json": json.dumps({"mcpServers": {"notes": server}}),
+        ".claude/CLAUDE.md": "@~/docs/style.md and @../docs/up.md",
+        "docs/style.md": "@more.md",
+        "bin/guard": f'{SCRIPT}. "${{0%/*}}/common.sh"',
+    }
+    plain = ["key", ".ssh/id", "docs/more.md", "docs/up.md", "bin/common.sh", "bin/other.sh"]
+    plain += [".claude/status.sh", "notes/package.json", "notes/dist/main.js"]
+    write(home, contents | dict.fromkeys(plain, "text"))
+    kit, carried = gather(home), "/in/.claude/carried/home"
+
+    scripts = ["bin/guard", "bin/common.sh", "docs/style.md", "docs/more.md", "docs/up.md"]
+    assert set(kit.scripts) == {"/in/.claude/status.sh", *(f"{carried}/{s}" for s in scripts)}
+    assert kit.read_only == {f"{carried}/notes": home / "notes"}
+    hook["command"] = f"{carried}/bin/guard --strict | jq ."
+    settings["statusLine"]["command"] = "bash /in/.claude/status.sh"
+    assert kit.table("settings.json") == settings
+    server["args"] = [f"{carried}/notes/dist/main.js"]
+    assert kit.table(".claude.json")["mcpServers"] == {"notes": server}
+    instructions = f"@{carried}/docs/style.md and @{carried}/docs/up.md"
+    assert kit.settings[kit.instructions].decode() == instructions
+    assert set(kit.needs) == {"/bin/sh", "jq", "bash", "cat", "node"}
+    assert f"{home}/key is not in the session" in said(kit)
+    assert "TOKEN of the server notes" in said(kit)
+
+
+def test_a_local_plugin_comes_along_and_its_data_is_writable(home):
+    known = {"mine": {"source": {"source": "directory", "path": f"{home}/market"}}}
+    contents = {".claude/plugins/known_marketplaces.json": json.dumps(known), "market/a": ""}
+    write(home, contents | {".claude/plugins/data/p/x": "", ".claude/plugins/cache/p/x": ""})
+    kit = gather(home)
+    path = kit.table("plugins/known_marketplaces.json")["mine"]["source"]["path"]
+    assert set(kit.read_only) == {path, "/in/.claude/plugins/cache"}
+    assert set(kit.writable) == {"/in/.claude/plugins/data"}
+
+
+def test_seeding_again_keeps_the_changes_of_both_sides(home):
+    def seed(rules, brief):
+        write(home, {".claude/settings.json": json.dumps({"deny": rules})})
+        inside.update(file[:2] for file in seeding.seed(gather(home), inside.get, brief))
+
+    inside, path = {}, "/in/.claude/settings.json"
+    seed(["a", "b"], "first\n")
+    inside[path] = b'{"deny": ["a", "b", "own"], "model": "own"}'
+    inside["/in/.claude/CLAUDE.md"] += b"Remember this."
+    seed(["b", "c"], "second\n")
+    assert json.loads(inside[path]) == {"deny": ["b", "own", "c"], "model": "own"}
+    text = inside["/in/.claude/CLAUDE.md"].decode()
+    assert ("Remember this." in text, "first" in text, "second" in text) == (True, False, True)
+
+
+def test_trust_follows_the_worktree_and_distrust_too(home):
+    rules = {str(home / "other"): "TRUST_PARENT", str(home / "worktree"): "DO_NOT_TRUST"}
+    write(home, {".gemini/trustedFolders.json": json.dumps(rules)})
+    assert gather(home, gemini.AGENT).table("trustedFolders.json")["/work"] == "DO_NOT_TRUST"
+    write(home, {".codex/config.toml": f'[projects."{home}/main"]\ntrust_level = "trusted"'})
+    projects = gather(home, codex.AGENT).table("config.toml")["projects"]
+    assert projects["/work"] == {"trust_level": "trusted"}
+
+
+def test_a_clouds_keys_go_only_to_its_users_and_its_files_are_offered(home):
+    host = {"AWS_SECRET_ACCESS_KEY": "secret"}
+    assert "AWS_SECRET_ACCESS_KEY" not in variables.passed(host, Spec())
+    write(home, {".claude/settings.json": '{"env": {"CLAUDE_CODE_USE_BEDROCK": "1"}}'})
+    assert "AWS_SECRET_ACCESS_KEY" in variables.passed(host, Spec())
+    assert kits.login_problem(kit := gather(home, **host), Spec()) is None
+    assert "AWS_SECRET_ACCESS_KEY" in said(kit)
+    assert '"~/.aws:ro"' in kits.login_problem(gather(home), Spec()).remedy
+    mounted = Spec(mounts=(Mount(str(home / ".aws"), "~/.aws"),))
+    assert kits.login_problem(gather(home), mounted) is None
+
+
+@pytest.mark.parametrize(
+    ("proxy", "spec", "is_passed"),
+    [
+        ("http://proxy.example:8080", Spec(), True),
+        ("http://proxy.example:8080", Spec(allow=()), False),
+        ("http://user:word@127.0.0.1:8080", Spec(), False),
+    ],
+)
+def test_a_proxy_is_passed_where_it_can_work(home, proxy, spec, is_passed):
+    assert ("HTTPS_PROXY" in variables.passed({"HTTPS_PROXY": proxy}, spec)) == is_passed
+
+
+def test_a_gateway_on_loopback_is_named(home):
+    assert "loopback" in said(gather(home, ANTHROPIC_BASE_URL="http://localhost:4000"))
+
+
+@pytest.mark.parametrize(
+    ("isolates", "given", "wanted"),
+    [
+        (True, "exec hi", "--sandbox=danger-full-access exec hi"),
+        (True, "exec -s workspace-write hi", "exec -s danger-full-access hi"),
+        (True, "exec -s read-only hi", "exec -s read-only hi"),
+        (False, "exec -s workspace-write hi", "exec -s workspace-write hi"),
+    ],
+)
+def test_codexs_sandbox_gives_way_only_to_ours(home, isolates, given, wanted):
+    wrapper = programs.wrapper(codex.AGENT, "/bin/echo", "", isolates=isolates)
+    write(home, {".spwn-env/bin/codex": wrapper})
+    argv, env = [home / ".spwn-env/bin/codex", *given.split()], {"PATH": "/usr/bin/none"}
+    assert subprocess.check_output(argv, env=env, cwd=home, text=True).strip() == wanted
+
+
+def test_the_login_that_lasts_longer_wins_whoever_wrote_last(home):
+    def text(seconds):
+        return json.dumps({"claudeAiOauth": {"expiresAt": int(time.time() + seconds) * 1000}})
+
+    shared = login.shared_folder(CLAUDE) / CLAUDE.login
+    write(home, {CLAUDE.host_login: (newest := text(900)), shared.with_name("old"): text(100)})
+    login.share_all()
+    shared.with_name("old").replace(shared)
+    login.share_all()
+    assert CLAUDE.host_login.read_text() == shared.read_text() == newest
