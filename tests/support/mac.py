@@ -10,6 +10,7 @@ from tests.support.user import User
 
 FINDERS_PATH = "/usr/bin:/bin:/usr/sbin:/sbin"
 IS_REAL = sys.platform == "darwin"
+_OWNER = "from spwn_env.model.session import Session; print(Session.named('any').owner)"
 _FORGET = """
 import sys
 from spwn_env.features import secrets
@@ -36,6 +37,7 @@ class MacUser(User):
         (self.home / ".docker/run").mkdir()
         (self.home / ".docker/run/docker.sock").symlink_to(lab.endpoint().removeprefix("unix://"))
         self._computer = Path(os.environ["LAB"], "run/mac/computer.pid").read_text().strip()
+        self.owner = self.run(sys.executable, "-c", _OWNER).stdout.strip()  # the uid is part of it
 
     def on_machine(self, argv, cwd):
         if IS_REAL:

@@ -159,7 +159,8 @@ def present(engine: Engine, image: str, wanted: str = "") -> Any:
     if not platform.find(engine, image, wanted):
         from spwn_env.providers.docker.pull import pull
 
-        pull(engine, image, wanted)
+        with platform.pulling(engine, image, wanted):
+            pull(engine, image, wanted)
     if found := platform.find(engine, image, wanted) or engine.inspect("images", image):
         return found
     raise SpwnEnvError(f"The image {image} is gone after its pull.", "Try again.")

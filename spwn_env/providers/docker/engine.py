@@ -197,7 +197,7 @@ class Engine:
         """OOMKilled stays set once any process was killed for memory, so the events must tell."""
         with suppress(SpwnEnvError):
             filters = (f"container={container_id}", "event=oom", "event=kill")
-            words = ["--since=1", "--until=0s", "--format={{.Action}}"]
+            words = ["--since=1", "--until=-1s", "--format={{.Action}}"]  # it rounds down
             listed = self.run("events", *words, *(f"--filter={f}" for f in filters), timeout=5)
             return listed.split()[-1:] == [b"kill"]
         return False

@@ -52,8 +52,9 @@ Reopen this pane to go on."
     case $spwn_status in
         129 | 130 | 141 | 143) return ;; # the client was signalled, or its reader has gone
         137)
-            # Not OOMKilled, which stays set once any process was killed for memory.
-            set -- events --since=1m --until=0s '--format={{.Action}}' --filter=event=oom \
+            # Not OOMKilled, which stays set once any process was killed for memory. The end
+            # is just ahead: the event may come late, and Docker rounds down to a second.
+            set -- events --since=1m --until=-2s '--format={{.Action}}' --filter=event=oom \
                 --filter=event=kill "--filter=container=$spwn_container"
             [ "$(spwn_engine_call "$@" 2>&1 | tail -n 1)" != oom ] ||
                 spwn_why="The container was killed for lack of memory. $spwn_memory_remedy"
