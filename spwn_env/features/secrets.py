@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from spwn_env import scripts
 from spwn_env.config import variables
 from spwn_env.environment import Feature
-from spwn_env.features.agents import agents_in_use
+from spwn_env.features.agents import variables as agent_variables
 from spwn_env.model.plan import Plan
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Spec
@@ -67,7 +67,10 @@ def remember(session: Session, spec: Spec | None) -> None:
         from spwn_env.config import env_files
 
         host |= env_files.values(spec.env_files)
-    _keep(session, _recall(session) | {name: host[name] for name in _names(spec) if name in host})
+    _keep(
+        session,
+        _recall(session) | {name: host[name] for name in _names(spec, host) if name in host},
+    )
     if (names := {*_noted(session), *_recall(session)}) != set(_noted(session)):
         files.write_atomically(session.passed_names, "\n".join(sorted(names)))
 
@@ -76,7 +79,9 @@ def missing(session: Session) -> list[str]:
     """The names of those that the session was given, and whose values are lost."""
     if not (noted := _noted(session)):
         return []
-    host, granted = known(session, session.spec), _names(replace(session.spec, host_names=()))
+    host = known(session, session.spec)
+    # Which of the agents' variables are passed depends on which are set.
+    granted = _names(replace(session.spec, host_names=()), dict.fromkeys(noted, "1") | host)
     return [name for name in noted if name in granted and name not in host]
 
 
@@ -103,7 +108,7 @@ def has_store() -> bool:
 
 def packed(session: Session) -> str:
     """For a container to hold, as its copy outlasts a reboot: only what the session may read."""
-    granted = _names(replace(session.spec, host_names=()))
+    granted = _names(replace(session.spec, host_names=()), _recall(session))
     return _pack({name: value for name, value in _recall(session).items() if name in granted}).hex()
 
 
@@ -119,7 +124,7 @@ def known(session: Session, spec: Spec) -> dict[str, str]:
 
         host |= env_files.values(spec.env_files)
     # What `pass_env` names is a secret. An env file or a ${localEnv:…} holds plain settings too.
-    given = (name for name in _names(spec) if name in host)
+    given = (name for name in _names(spec, host) if name in host)
     output.hide(
         host[n]
         for n in given
@@ -135,7 +140,7 @@ def resolve(
     spec = session.spec
     host = known(session, spec)
     inside = session.state.container_env if container is None else container
-    passed = (*(_names(None) if agents else ()), *spec.pass_env)
+    passed = (*(agent_variables.passed(host, spec) if agents else ()), *spec.pass_env)
     values = {name: host[name] for name in passed if name in host and name not in spec.env}
     for name, text in spec.late_env.items():
         if variables.host_names(text):
@@ -153,7 +158,8 @@ def literal(spec: Spec, container: Mapping[str, str]) -> dict[str, str]:
 def secrets(session: Session) -> list[str]:
     """The values that setup is given, and that must not be found in a snapshot."""
     host, spec = known(session, session.spec), session.spec
-    given = (name for name in _names(spec) if name in spec.pass_env or name not in _names(None))
+    of_agents = agent_variables.passed(host, spec)
+    given = (name for name in _names(spec, host) if name in spec.pass_env or name not in of_agents)
     lines = ((name, line) for name in given for line in host.get(name, "").splitlines())
     return [line for name, line in lines if _looks_secret(name, line)]
 
@@ -191,8 +197,8 @@ def _shared_memory() -> "SharedMemory | None":
     return SharedMemory(files.state_dir() / "memory")
 
 
-def _names(spec: Spec | None) -> list[str]:
-    agents = [name for agent in agents_in_use() for name in agent.variables]
+def _names(spec: Spec | None, host: Mapping[str, str]) -> list[str]:
+    agents = agent_variables.passed(host, spec)
     if spec is None:
         return agents
     late = (name for text in spec.late_env.values() for name in variables.host_names(text))
