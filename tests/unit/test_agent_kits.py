@@ -1,8 +1,11 @@
 """What a session gets of the user's set-up of an agent, and what the user is told."""
 
+import base64
+import hashlib
 import json
 import os
 import subprocess
+import tarfile
 import time
 
 import pytest
@@ -19,6 +22,7 @@ from spwn_env.features.agents import (
 )
 from spwn_env.model.repo import Repo
 from spwn_env.model.spec import Mount, Spec
+from spwn_env.model.system import System
 from tests.support.user import write
 
 SCRIPT = "#!/bin/sh\n"
@@ -166,3 +170,21 @@ def test_the_login_that_lasts_longer_wins_whoever_wrote_last(home):
     shared.with_name("old").replace(shared)
     login.share_all()
     assert CLAUDE.host_login.read_text() == shared.read_text() == newest
+
+
+def test_a_package_that_cannot_run_there_is_fetched_whole_for_that_system(home, monkeypatch):
+    entry = "vendor/aarch64-unknown-linux-musl/bin/codex"
+    write(home / "build", {entry: SCRIPT, "vendor/rg": SCRIPT})
+    with tarfile.open(home / "codex.tgz", "w:gz") as tar:
+        tar.add(home / "build", "package")
+    digest = base64.b64encode(hashlib.sha512((home / "codex.tgz").read_bytes()).digest()).decode()
+    dist = {"tarball": (home / "codex.tgz").as_uri(), "integrity": f"sha512-{digest}"}
+    write(home, {"npm/@openai/codex/1.2.3-linux-arm64": json.dumps({"dist": dist})})
+    about = json.dumps({"name": "@openai/codex", "version": "1.2.3"})
+    write(home / "installed", {"package.json": about, "bin/codex": SCRIPT})
+    monkeypatch.setenv("PATH", str(home / "installed/bin"))
+    monkeypatch.setenv("npm_config_registry", (home / "npm").as_uri())
+    system = System("user", "/in", machine="aarch64", libc="musl")
+    found = programs.lacking(codex.AGENT, system, lambda _: True)["codex"]
+    assert found.entry == entry
+    assert os.access(found.source / "vendor/rg", os.X_OK)
