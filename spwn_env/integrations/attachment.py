@@ -59,7 +59,10 @@ def release(route: Route) -> None:
 
 def ports_of(session: Session) -> str:
     ports = ", ".join(f"{port} at {url}" for port, url in session.record.ports.items())
-    return ports and f"The user reaches the environment's port {ports}."
+    services = ", ".join(session.spec.service_models)
+    said = [ports and f"The user reaches the environment's port {ports}."]
+    said += [services and f"Its services, each reached by its name: {services}."]
+    return " ".join(filter(None, said))
 
 
 def _make_ready(

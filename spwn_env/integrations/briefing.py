@@ -18,6 +18,13 @@ WHERE = (
 )
 
 
+def before_starting(what_next: str) -> str:
+    """What can be said of an environment that is not there yet."""
+    from spwn_env.features.agents import briefing
+
+    return f"{WHERE} {what_next}\n- {briefing.protected(is_inside=False)}\n- {briefing.HOW_TO_ASK}"
+
+
 def after_starting(route: routes.Route, folder: str) -> str:
     """Start the environment for `folder`, and say how that went."""
     with tempfile.TemporaryFile() as messages, tempfile.TemporaryFile() as ports:
@@ -33,7 +40,7 @@ def after_starting(route: routes.Route, folder: str) -> str:
         try:
             failed = starting.wait(_PATIENCE) != 0
         except subprocess.TimeoutExpired:
-            return f"{WHERE} It is still being prepared, so your first command may have to wait."
+            return before_starting("It is still being prepared, so your first command may wait.")
         answer = messages if failed else ports
         answer.seek(0)
         text = output.harmless(answer.read())[-3000:].strip()

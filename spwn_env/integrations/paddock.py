@@ -48,10 +48,8 @@ def init(root: Path | None, *, remove: bool) -> list[str]:
 def start(event: Event) -> None:
     """Many chats never run a command, so this makes no environment."""
     claude.divert(event, key=event.session_id)
-    protocol.add_context(
-        f"{briefing.WHERE} This chat has one of its own. If it publishes ports, "
-        "the output of your first command says where."
-    )
+    later = "This chat has one of its own. Your first command's output names its services and URLs."
+    protocol.add_context(briefing.before_starting(later))
 
 
 def prompt(event: Event) -> None:

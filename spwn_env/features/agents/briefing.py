@@ -8,6 +8,10 @@ from spwn_env.util import output
 
 _START, _END = b"<!-- spwn-env: start -->\n", b"<!-- spwn-env: end -->\n"
 _LONGEST_FAILURE = 1500
+HOW_TO_ASK = (
+    "For another package, port, mount, variable or network name, propose a change to "
+    ".spwn/env.toml, and ask the user to apply it with `spwn-env up` on their machine."
+)
 
 
 def for_agent_inside(session: Session) -> str:
@@ -33,22 +37,22 @@ def facts(session: Session, *, is_inside: bool = True) -> str:
     if spec.allow is not None:
         lines.append(f"The network is closed, except for: {', '.join(spec.allow) or 'nothing'}.")
     if row.isolates or row.workspace == "sync":
-        lines.append(
-            "Protected: .spwn/, git hooks, and agents' settings and hooks, such as "
-            ".claude/settings.json. "
-            f"Changes that {'you' if is_inside else 'your commands'} make to them reach the user's "
-            "machine only once they run `spwn-env accept` there."
-        )
-    lines.append(
-        "For another package, port, mount, variable or network name, propose a change to "
-        ".spwn/env.toml, and ask the user to apply it with `spwn-env up` on their machine."
-    )
+        lines.append(protected(is_inside=is_inside))
+    lines.append(HOW_TO_ASK)
     for name, (cause, _) in session.state.failures.items():
         lines.append(
             f"Tell the user first that this failed ({name}), and offer to repair it. "
             f"`spwn-env logs` on their machine has the rest.\n{_quoted(cause)}"
         )
     return "".join(f"- {line}\n" for line in lines)
+
+
+def protected(*, is_inside: bool) -> str:
+    return (
+        "Protected: .spwn/, git hooks, and agents' settings and hooks, such as "
+        f".claude/settings.json. Changes that {'you' if is_inside else 'your commands'} make to "
+        "them reach the user's machine only once they run `spwn-env accept` there."
+    )
 
 
 def added_to(instructions: bytes, brief: str) -> bytes:
