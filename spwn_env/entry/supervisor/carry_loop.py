@@ -1,8 +1,11 @@
 """A bound session's git: while a pane is open, carry changes to and from its own git folder."""
 
 import math
+import os
+import signal
 import threading
 import time
+from contextlib import suppress
 from typing import NoReturn
 
 from spwn_env.entry.supervisor.duty import Duty
@@ -12,13 +15,17 @@ from spwn_env.entry.supervisor.pace import Pace
 from spwn_env.environment import Environment
 from spwn_env.errors import FAILURES, Unreachable, explain
 from spwn_env.model import notices
+from spwn_env.providers.base import BindProvider
 
 _POLL_SECONDS = 0.4  # where nothing can be watched
 _LONGEST_PAUSE = 60
+_STUCK_SECONDS = 2
 
 
 class CarryLoop(Duty):
     def __init__(self, environment: Environment, panes: LastingPanes) -> None:
+        assert isinstance(environment.provider, BindProvider)
+        self._provider = environment.provider
         self._workspace, self._session = environment.workspace, environment.session
         self._panes, self._pace = panes, Pace(environment.session)
         self._alarm = threading.Event()
@@ -62,6 +69,8 @@ class CarryLoop(Duty):
                 self._wait(min(due, self._pace.due, began + _LONGEST_PAUSE) - began)
 
     def _carry(self) -> bool:
+        over = threading.Event()
+        threading.Thread(target=self._exit_if_frozen, args=[over]).start()
         try:
             self._workspace.carry()
         except Unreachable:
@@ -72,8 +81,17 @@ class CarryLoop(Duty):
                 notices.post(self._session, complaint)
             self._complaint = complaint
             return False
+        finally:
+            over.set()
         self._complaint = ""
         return True
+
+    def _exit_if_frozen(self, over: threading.Event) -> None:
+        """In a paused container a carry never ends, and the next command needs its lock."""
+        while not over.wait(_STUCK_SECONDS):
+            with suppress(*FAILURES):
+                if not self._provider.is_running():
+                    os.killpg(0, signal.SIGTERM)
 
     def _hear(self, kinds: set[str]) -> None:
         self._heard.extend(kinds)

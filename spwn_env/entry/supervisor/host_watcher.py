@@ -11,7 +11,7 @@ from pathlib import Path
 from spwn_env.errors import FAILURES
 
 # The library wakes this often to see what has come, which is most of an idle session's cost.
-_BUSY_STEP_MS, _IDLE_STEP_MS = 25, 125
+_BUSY_STEP_MS, _IDLE_STEP_MS = 25, 80
 _BUSY_SECONDS = 5
 _RELIST_SECONDS = 600
 
