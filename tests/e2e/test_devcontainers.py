@@ -68,7 +68,8 @@ def test_a_devcontainer_works_as_it_is(user, spwn):
     session.sh("cd /workspace && touch deps/kept new && git add new && git commit -qm New")
     assert user.git(session.worktree, "log", "-1", "--format=%s") == "New"
     assert not (session.worktree / "deps/kept").exists()
-    assert session.run("touch", "/workspace/.spwn/x", check=False).returncode != 0
+    assert "spwn-env accept" in session.run("touch", "/workspace/.spwn/x").stderr
+    assert not (session.worktree / ".spwn/x").exists()
     lab.eventually(lambda: session.sh("ls /tmp/attached || :"))
 
     lab.docker("kill", session.container)

@@ -48,7 +48,9 @@ def remove_reference(repo, project):
             for name in filter(None, (mount.get("Name") for mount in found["Mounts"])):
                 lab.docker("volume", "rm", name, check=False)
             if (image := found["Config"]["Image"]).startswith(("vsc-", project)):
-                lab.docker("rmi", "--no-prune", image, check=False)
+                # Deleting an image is slow on a busy engine, so it goes when the lab stops.
+                lab.docker("tag", image, f"spwn-env-lab/derived:{id}")
+                lab.docker("rmi", image)
     for id in lab.docker("network", "ls", "--quiet", of_compose).split():
         lab.docker("network", "rm", id)
 

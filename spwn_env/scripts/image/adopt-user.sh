@@ -72,6 +72,11 @@ if [ ! -d "$home" ] && [ -d /etc/skel ]; then
 fi
 # An engine would make these as root, to hold a mount.
 mkdir -p "$home/.cache" "$home/.config" "$home/.local/share" "$home/.local/state"
+# Setup is root then, and git distrusts a repo of another user's, under each of its paths.
+if [ "$configured" = root ]; then
+    mkdir -p "$home/.config/git"
+    printf '\n[safe]\n\tdirectory = *\n' >>"$home/.config/git/config"
+fi
 chown -Rh "$uid:$gid" "$home"
 [ -d /tmp ] || mkdir -m 1777 /tmp
 
