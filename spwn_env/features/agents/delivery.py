@@ -47,6 +47,7 @@ class Delivery(Part):
         plan.command_env["SPWN_ENV_PATH_FIRST"] = ":".join(wrappers)
         if not self.session.state.paths:
             plan.command_env["CLAUDE_SECURESTORAGE_CONFIG_DIR"] = f"{mounted.LOGIN_INSIDE}/claude"
+            files.write_atomically(self.session.briefing, self._brief)
 
     def created(self, plan: Plan) -> None:
         if paths := self.session.state.paths:
@@ -61,9 +62,9 @@ class Delivery(Part):
                         folder = quote(f"{paths.root}/bin")
                         shell.run(f"mkdir -p {folder}; ln -sf {quote(target)} {folder}/{name}")
                 uploaded.provision(shell, self._home, self._kits, self._brief, links_home=is_ours)
+            files.write_atomically(self.session.briefing, self._brief)
         for kit in self._kits:
             self._install_policy(kit)
-        files.write_atomically(self.session.briefing, self._brief)
         said = [note for kit in self._kits for note in kit.notes]
         for kit in self._kits:
             problem = kits.login_problem(kit, self.spec)

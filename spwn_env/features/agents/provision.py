@@ -60,8 +60,8 @@ class Agents(Feature):
                 self._is_new = False
                 for note in self._delivery.missing_programs():
                     output.warn("\n".join(note))
-            told = self.session.briefing
-            if not told.exists() or told.read_text() != briefing.for_agent_inside(self.session):
+            told, brief = self.session.briefing, briefing.for_agent_inside(self.session)
+            if not told.exists() or told.read_bytes() != os.fsencode(brief):
                 self._new_delivery().brief()
 
     def conditions(self) -> Iterator[str]:
