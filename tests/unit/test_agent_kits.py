@@ -188,3 +188,9 @@ def test_a_package_that_cannot_run_there_is_fetched_whole_for_that_system(home, 
     found = programs.lacking(codex.AGENT, system, lambda _: True)["codex"]
     assert found.entry == entry
     assert os.access(found.source / "vendor/rg", os.X_OK)
+
+
+def test_the_main_checkouts_local_rules_join_the_users(home):
+    write(home, {".claude/settings.json": '{"permissions": {"deny": ["a"]}}'})
+    write(home, {"main/.claude/settings.local.json": '{"permissions": {"deny": ["b"]}}'})
+    assert gather(home).table("settings.json") == {"permissions": {"deny": ["a", "b"]}}

@@ -55,7 +55,8 @@ def _adapt(kit: Kit) -> None:
     local = read_table(path)
     if local and kit.has_main:
         kit.put(str(path), local)
-    elif local and (kit.repo.main != kit.repo.worktree or kit.is_synced):
+    # Not every layout has that path inside, and a rule that is given twice applies once.
+    if local and (kit.repo.main != kit.repo.worktree or kit.is_synced):
         kit.put("settings.json", merged(None, kit.table("settings.json"), local))
     settings = merged(None, kit.table("settings.json"), local)
     if kit.isolates and table_in(settings, "sandbox").get("enabled"):
