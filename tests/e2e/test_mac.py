@@ -1,0 +1,149 @@
+"""On the lab's imitation of a Mac, where the conformance suite runs too."""
+
+import json
+import random
+import re
+import signal
+
+import pytest
+
+from spwn_env.util import files
+from tests.support import lab, mac
+from tests.support.model_api import DUMMY_KEY
+from tests.support.spwn import Spwn
+from tests.support.user import toml, write
+
+MACH_O = b"\xcf\xfa\xed\xfe\x0c\x00\x00\x01"
+
+
+@pytest.fixture
+def user():
+    with mac.MacUser() as user:
+        yield user
+
+
+@pytest.fixture
+def unshared():
+    folder = mac.folder("Volumes")
+    yield folder
+    files.remove_tree(folder)
+
+
+def test_the_main_job_where_the_vm_remembers_files_for_an_hour(image, model_api):
+    with mac.MacUser(stale=True) as user:
+        config = {"image": image, "env": {"STAGE": "one"}}
+        session = Spwn(user).create(user.repo(config), env={"ANTHROPIC_API_KEY": DUMMY_KEY})
+        plan = model_api.plan("echo $STAGE >result && git add result && git commit -qm Inside")
+        command = [session.agent(), "-p", plan.prompt, "--session-id", session.agent_session]
+        env = {**model_api.claude_env, "ANTHROPIC_API_KEY": DUMMY_KEY}
+        session.run(*command, "--dangerously-skip-permissions", env=env)
+        session.turn()
+        assert user.git(session.project, "show", f"{session.branch}:result") == "one"
+        assert "Inside" in user.git(session.project, "log", "--format=%s", session.branch)
+        assert session.transcript()
+        user.commit(session.worktree, {"new": ""}, "On the host")
+        assert session.sh("git log -1 --format=%s; git status --porcelain") == "On the host"
+
+        write(session.worktree, {".spwn/env.toml": toml(config | {"env": {"STAGE": "two"}})})
+        session.fire("session-created").check()
+        assert session.sh("echo $STAGE") == "two"
+
+        user.spwn_env("down", session.id)
+        session.fire("session-created").check()
+        assert session.sh("echo $STAGE; git log -1 --format=%s result") == "two\nInside"
+        session.delete()
+        assert user.leftovers() == []
+
+
+def test_a_first_session(user, spwn, image, unshared):
+    """With a skill that the VM cannot see, and dependencies that were installed on the Mac."""
+    write(unshared, {"tea/SKILL.md": "Steep it.\n"})
+    (user.home / ".claude/skills").mkdir(parents=True)
+    (user.home / ".claude/skills/tea").symlink_to(unshared / "tea")
+    ignored = {".gitignore": "node_modules\n.venv\n"}
+    repo = user.repo({"image": image}, ignored)
+    write(repo, {".venv/pyvenv.cfg": "home = /opt/homebrew/opt/python@3.13/bin\n"})
+    (repo / "node_modules/esbuild/bin").mkdir(parents=True)
+    (repo / "node_modules/esbuild/bin/esbuild").write_bytes(MACH_O)
+    said = user.spwn_env("init", cwd=repo).stdout
+    assert "/login" in said and 'workspace = "sync"' in said
+
+    session = spwn.create(repo)
+    assert "node_modules was installed for macOS" in session.created.output
+    listing = "touch node_modules/own; find node_modules .venv -type f"
+    assert session.sh(listing) == "node_modules/own"
+    assert [path.name for path in (session.worktree / "node_modules").iterdir()] == ["esbuild"]
+
+    session.fire("session-created", env={"CLAUDE_CODE_OAUTH_TOKEN": "a-later-token"}).check()
+    assert session.sh("echo $CLAUDE_CODE_OAUTH_TOKEN") == "a-later-token"
+    lab.docker("rm", "--force", session.container)
+    user.forget_values(session)
+    for _ in range(2):  # the pane that revives it, and a later one
+        lost = session.run("sh", "-c", "echo ${CLAUDE_CODE_OAUTH_TOKEN-unset}")
+        assert lost.stdout == "unset\n"
+        assert len(re.findall("Missing from this session: .*OAUTH_TOKEN", lost.stderr)) == 1
+
+    write(user.home, {".docker/config.json": json.dumps({"credsStore": "gone"})})
+    found = user.spwn_env("doctor", "--json", cwd=repo, check=False).json()
+    by_check = {each["check"]: f"{each['status']}: {each['message']}" for each in found}
+    assert by_check["sharing"].startswith("ok: Docker Desktop can mount")
+    assert "host.docker.internal" in by_check["network"]
+    assert "docker-credential-gone is not installed" in by_check["engine"]
+
+
+def test_a_folder_that_is_not_shared_is_named_with_the_products_remedy(user, spwn, image, unshared):
+    repo = user.repo({"image": image}, name=unshared / "project")
+    refused = user.spwn_env("up", cwd=repo, check=False)
+    assert refused.returncode == 2
+    assert f"Docker Desktop cannot mount {repo}" in refused.stderr
+    assert "File sharing" in refused.stderr
+    assert "File sharing" in user.spwn_env("doctor", cwd=repo, check=False).stdout
+
+    env = {"XDG_STATE_HOME": unshared / "state"}
+    repo = user.repo({"image": image})
+    assert "set XDG_STATE_HOME" in user.spwn_env("up", cwd=repo, env=env, check=False).stderr
+    user.spwn_env("down", cwd=repo, env=env)
+
+
+def test_the_local_provider_ends_orphans_whose_variables_it_cannot_read(user, spwn):
+    repo = user.repo({"provider": "local", "pass_env": ["PASSED"]}, approve=True)
+    session = spwn.create(repo, env={"PASSED": "a value"})
+    assert session.sh("echo $PASSED") == "a value"
+    user.forget_values(session)
+    assert re.search(r"Missing from this session: .*PASSED", session.run("true").stderr)
+
+    def running(command):
+        return user.run("ps", "-ax", "-o", "args=").stdout.splitlines().count(command)
+
+    in_pane, headless, left = (f"sleep 300.{random.randrange(10**9)}" for _ in range(3))
+    session.sh(f"{left} >/dev/null 2>&1 </dev/null &")
+    for key, command in ("exec", in_pane), ("execHeadless", headless):
+        pane = session.pane("sh", "-c", f"(trap '' HUP; {command} &); echo started; cat", key=key)
+        pane.expect("started")
+        lab.eventually(lambda: running(command), "the start")  # noqa: B023
+        pane.process.send_signal(signal.SIGKILL)
+        lab.eventually(lambda: not running(command), "the end")  # noqa: B023
+    assert running(left) == 1
+    session.delete()
+    assert not running(left)
+
+
+def test_another_spelling_does_not_reach_a_protected_file(user, spwn, image):
+    session = spwn.create(user.repo({"image": image}))
+    names = (".git", ".spwn/env.toml")
+    before = [(session.worktree / name).read_text() for name in names]
+    assert session.sh("cat readme.MD") == "A scratch project."
+    session.sh("for name in .GIT .gIt .SPWN/env.toml .spwn/ENV.toml; do echo '#' >>$name; done; :")
+    # No mount covers a file's other spellings, so .git is put back, a moment later.
+    lab.eventually(lambda: [(session.worktree / name).read_text() for name in names] == before)
+
+
+def test_a_kill_for_memory_names_the_vm_and_a_later_stop_is_not_one(user, spwn, image):
+    session = spwn.create(user.repo({"image": image, "limits": {"memory": "32m"}}))
+    starved = session.run("python3", "-c", "b'x' * 10**9", check=False)
+    assert "lack of memory" in starved.stderr and "Docker Desktop's VM" in starved.stderr
+    pane = session.pane("sh", "-c", "echo ready; cat")
+    pane.expect("ready")
+    lab.docker("kill", session.container)
+    pane.expect("was stopped")
+    assert "it was stopped" in session.run("true").stderr

@@ -1,0 +1,92 @@
+"""What is decided about a Mac's engine without asking it."""
+
+import os
+import socket
+import sys
+
+import pytest
+
+from spwn_env.errors import SpwnEnvError, UsageError
+from spwn_env.model.record import Endpoint
+from spwn_env.model.spec import Mount
+from spwn_env.providers import mounts
+from spwn_env.providers.docker import endpoint, vm
+from spwn_env.providers.docker.engine import Engine, EngineError
+from spwn_env.util.shared_memory import SharedMemory
+from tests.support.user import write
+
+
+@pytest.fixture
+def home(user, monkeypatch):
+    for name in ("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG", "XDG_STATE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(user.home))
+    return user.home
+
+
+@pytest.mark.parametrize("folder", [".docker/bin", ".orbstack/bin", ".rd/bin"])
+def test_docker_and_its_helpers_are_found_off_the_path(home, monkeypatch, folder):
+    monkeypatch.setenv("PATH", str(home / "empty"))
+    write(home, {"app/docker": "#!/bin/sh\n"})
+    (home / folder).mkdir(parents=True)
+    (home / folder / "docker").symlink_to(home / "app/docker")
+    engine = Engine.current()
+    assert engine.argv()[0] == str(home / folder / "docker")
+    assert {str(home / folder), str(home / "app")} <= {*engine.environment()["PATH"].split(":")}
+
+
+@pytest.mark.parametrize(
+    ("path", "product"),
+    [
+        (".docker/run/docker.sock", "Docker Desktop"),
+        (".orbstack/run/docker.sock", "OrbStack"),
+        (".colima/default/docker.sock", "Colima"),
+        (".rd/docker.sock", "Rancher Desktop"),
+    ],
+)
+def test_each_product_is_known_by_its_socket(home, monkeypatch, path, product):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(endpoint, "DEFAULT", f"unix://{home}/default.sock")
+    (home / path).parent.mkdir(parents=True, exist_ok=True)
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(str(home / path))
+    assert vm.behind(endpoint.current().host).name == product
+    (home / "default.sock").symlink_to(home / path)
+    assert vm.behind(endpoint.current().host).name == product
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        'invalid mount config for type "bind": bind source path does not exist: /host_mnt{}',
+        "Mounts denied: \nThe path {} is not shared from the host and is not known to Docker.",
+        "statfs {}: no such file or directory",
+    ],
+)
+def test_each_refusal_of_a_mount_gets_the_products_remedy(home, said):
+    shared = vm.SharedFolders(vm.DESKTOP, Engine(Endpoint("unix:///none", "")), str)
+    with pytest.raises(UsageError, match="File sharing") as caught, shared.explained():
+        raise EngineError(said.format(home))
+    assert f"cannot mount {home}:" in caught.value.cause
+
+
+def test_a_source_that_only_the_vm_has_is_left_to_the_engine(home):
+    mounts.make_mount_points([Mount("/run/host-services/ssh-auth.sock", "/agent.sock")])
+    with pytest.raises(SpwnEnvError, match="does not exist"):
+        mounts.make_mount_points([Mount(str(home / "absent"), "/absent")])
+
+
+def test_shared_memory_keeps_values_off_the_disk_and_trusts_only_its_own_segment(home):
+    memory, pointer = SharedMemory(home / "memory"), home / "memory/segment.json"
+    memory.put("one", b"a secret")
+    memory.put("two", os.urandom(20000))
+    own = pointer.read_text()
+    assert SharedMemory(home / "memory").get("one") == b"a secret" and "secret" not in own
+    pointer.write_text(own.partition('"mark"')[0] + '"mark":"YW5vdGhlcg=="}')
+    assert memory.get("one") is None
+    pointer.write_text(own)
+    for name in ("one", "two"):
+        memory.put(name, None)
+    assert not pointer.exists()
+    pointer.write_text(own)
+    assert memory.get("two") is None
