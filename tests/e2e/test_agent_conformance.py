@@ -54,12 +54,15 @@ def check(api, session, plan):
 @pytest.mark.parametrize(("session", "name"), CASES, indirect=["session"], scope="module")
 def test_a_turn_runs_a_command_and_keeps_a_deny_rule(request, api, session, name):
     driver = DRIVERS[name]
+    is_over_ssh = "ssh" in request.node.name
+    if is_over_ssh and name == "codex":  # its sandbox stays, and the lab's machine cannot run it
+        driver = driver._replace(headless=("exec", "-s", "danger-full-access"))
     plan = plan_for(api, driver)
     run = session.headless(name, *driver.headless, plan.prompt)
     assert run.wait(120) == 0, run.text
     assert plan.answer in run.text
     check(api, session, plan)
-    if not driver.ready or "ssh" in request.node.name:
+    if not driver.ready or is_over_ssh:
         return
 
     plan = plan_for(api, driver)
