@@ -372,7 +372,8 @@ def _what_changed(record: Record, spec: Spec, fingerprints: Mapping[str, str]) -
     old, new = structs.asdict(record.spec), structs.asdict(spec)
     if old["allow"] and new["allow"]:  # a ready list that has grown is no reason
         old["allow"], new["allow"] = (set(each["allow"]) - ADDED_LATER for each in (old, new))
-    keys = [key for key in new if new[key] != old[key] and key not in ("asks", "idle_timeout")]
+    harmless = ("asks", "idle_timeout", "edition")
+    keys = [key for key in new if new[key] != old[key] and key not in harmless]
     if keys:
         return f"its config changed ({', '.join(keys).replace('steps', 'setup')})"
     names = sorted({*fingerprints, *record.fingerprints})

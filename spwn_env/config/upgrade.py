@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from spwn_env.config import env_files, variables
+from spwn_env.config.allow_list import ADDED_LATER
 from spwn_env.model.record import Record
 from spwn_env.model.spec import Spec
 from spwn_env.util import output
@@ -55,6 +56,7 @@ def _comparable(spec: Spec) -> dict[str, Any]:
     plain: dict[str, Any] = filled(msgspec.to_builtins(spec))
     plain["env"] = plain.get("env", {}) | plain.pop("late_env", {})
     plain.get("services", {}).pop("published", None)
+    plain["allow"] = spec.allow and set(spec.allow) - ADDED_LATER
     for step in plain.get("steps", ()):
         if step.get("cwd") == spec.workspace_folder:
             step.pop("cwd", None)
