@@ -78,6 +78,7 @@ def test_its_variables_and_parts_are_as_in_the_golden_file(session, checkout, ki
     # Without their quotes, which depend on the machine's paths.
     text = "\n".join(shlex.split(text.replace("\n. host/", "\npart=host/"), comments=True))
     text = re.sub(r"PATH=.*|spwn_path=.*", lambda line: line[0].split("=")[0] + "=@PATH@", text)
+    text = re.sub(r"(?<=spwn_memory_remedy=).*", "@REMEDY@", text)  # a Mac's names its VM
     python, _, main = process.own_command()
     names = {"ROOT": checkout.home.parent, "NAME": session.name, "PYTHON": python, "MAIN": main}
     names |= {"STORE": secrets.STORE, "SSH_SOCKETS": f"/tmp/spwn-env-ssh-{os.getuid()}"}

@@ -6,6 +6,7 @@ import pytest
 from spwn_env.integrations import leases
 from spwn_env.model.session import Session
 from spwn_env.util import files
+from tests.support.lab import eventually
 
 
 @pytest.fixture
@@ -30,9 +31,8 @@ def test_a_holder_counts_until_it_is_killed_even_if_nobody_reaps_it(session, tmp
         leases.add_holder(tmp_path / "holders", holder.pid)
         held = not leases.expired(session)
         holder.kill()
-        os.waitid(os.P_PID, holder.pid, os.WEXITED | os.WNOWAIT)
         assert held
-        assert leases.expired(session)
+        eventually(lambda: leases.expired(session), "the lease to end")
 
 
 def test_a_reused_process_id_holds_nothing(session, tmp_path):
