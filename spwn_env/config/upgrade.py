@@ -31,7 +31,7 @@ def explains(
     if any(fingerprints.get(name, was) != was for name, was in record.fingerprints.items()):
         return False
     old, new = _comparable(record.spec), _comparable(spec)
-    if not (keys := {key for key in {*old, *new} if old.get(key) != new.get(key)}):
+    if not (keys := {key for key in new if old[key] != new[key]}):
         return True
     written = (os.path.getmtime(path) for path in sources if os.path.exists(path))
     if keys - _REREAD or max(written, default=0) > record.created:
@@ -47,20 +47,21 @@ def _comparable(spec: Spec) -> dict[str, Any]:
     host = {**os.environ, **env_files.values(spec.env_files)}
 
     def filled(value: Any) -> Any:
+        if isinstance(value, msgspec.Struct):  # to_builtins leaves out only some equal defaults
+            return filled(msgspec.structs.asdict(value))
         if isinstance(value, dict):
             return {key: filled(each) for key, each in value.items()}
         if isinstance(value, list | tuple):
             return [filled(each) for each in value]
         return variables.expand_host(value, host) if isinstance(value, str) else value
 
-    plain: dict[str, Any] = filled(msgspec.to_builtins(spec))
-    plain["env"] = plain.get("env", {}) | plain.pop("late_env", {})
-    plain.get("services", {}).pop("published", None)
+    plain: dict[str, Any] = filled(spec)
+    plain["env"] = plain["env"] | plain.pop("late_env")
+    (plain["services"] or {}).pop("published", None)
     plain["allow"] = spec.allow and set(spec.allow) - ADDED_LATER
-    for step in plain.get("steps", ()):
-        if step.get("cwd") == spec.workspace_folder:
-            step.pop("cwd", None)
-    for mount in plain.get("mounts", ()):
-        mount.pop("options", None)
-        mount.pop("create", None)
+    for step in plain["steps"]:
+        if step["cwd"] == spec.workspace_folder:
+            step["cwd"] = None
+    for mount in plain["mounts"]:
+        del mount["options"], mount["create"]
     return {key: value for key, value in plain.items() if key not in (*_UNSEEN, *_HARMLESS)}

@@ -1,16 +1,17 @@
 import os
 import time
 
+import msgspec
 from msgspec.structs import replace
 
 from spwn_env.config import upgrade
 from spwn_env.model.record import Record, Request
-from spwn_env.model.spec import Mount
+from spwn_env.model.spec import Mount, Spec
 
 
 def test_a_better_reading_of_the_same_files_is_no_change(checkout):
     checkout.devcontainer(runArgs=["--tmpfs=/t:exec", "-u=dev"], containerEnv={"a.b": "1"})
-    loaded = checkout.load()
+    loaded = checkout.env_toml('workspace = "bind"').load()
     new = loaded.spec
     old = replace(
         new,
@@ -19,6 +20,8 @@ def test_a_better_reading_of_the_same_files_is_no_change(checkout):
         other_folders=(),
         mounts=(Mount("", "/t", kind="tmpfs"),),
     )
+
+    old = msgspec.json.decode(msgspec.json.encode(old), type=Spec)  # as a record gives it
 
     def explained(spec, fingerprints=None):
         record = Record(id="one", request=Request("/"), created=time.time() + 5, spec=spec)
