@@ -137,7 +137,7 @@ class Environment:
         self.workspace: Workspace = _load(workspace)(self)
         self.entry: Entry = _load(entry)(self)
         self.features: list[Feature] = [_load(name)(self) for name in self._features()]
-        self.features.append(self.workspace)
+        self.features += [_load("workspaces.git.check:GitCheck")(self), self.workspace]
 
     @property
     def has_agent_folders(self) -> bool:

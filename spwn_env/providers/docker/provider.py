@@ -437,7 +437,7 @@ class DockerProvider(BindProvider, SyncProvider):
         if plan.copy:
             from spwn_env.providers.docker import volumes
 
-            plan.mount(*volumes.of_copy(own.engine, session, plan.copy))
+            plan.mount(*volumes.of_copy(own.engine, session, plan.copy, plan.mounts))
             plan.mount(*([] if self.machine.can_mount else [_AGENTS]))
         plan.mount(*more)
         mounts.make_mount_points(plan.mounts)

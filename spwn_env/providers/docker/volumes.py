@@ -1,7 +1,8 @@
 """Volumes that belong to one session: kept across a rebuild, and removed by `down`."""
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -26,8 +27,11 @@ for folder; do
         find "$folder" -user "$FORMER" -exec chown -h "$owner" {} +
     fi || :
 done"""
-_OWN = 'find /sync /work ! -user "$0" -exec chown -h "$(id -u "$0"):$(id -g "$0")" {} +'
-_ROLES = ("sync", "work")
+_OWN = """owner=$(id -u "$0"):$(id -g "$0")
+chown "$owner" /beside && find /sync /work ! -user "$0" -exec chown -h "$owner" {} +"""
+_ROLES = ("sync", "work", "beside")
+# A volume there would keep an old image's files.
+_OF_THE_IMAGE = ("/usr/", "/opt/", "/etc/", "/var/lib/")
 
 
 def attach(engine: Engine, session: Session, new: ContainerSpec) -> None:
@@ -99,13 +103,19 @@ def ensure(
     return name
 
 
-def of_copy(engine: Engine, session: Session, paths: RemotePaths) -> list[Mount]:
-    """The volumes of a synced worktree, which outlive the container."""
-    mounts = []
-    for role, target in (("sync", paths.root), ("work", paths.work)):
+def of_copy(
+    engine: Engine, session: Session, paths: RemotePaths, others: Iterable[Mount] = ()
+) -> list[Mount]:
+    """The volumes of a synced worktree, which outlive the container. The one for the folder
+    above it is where `git worktree add ../x` writes."""
+    mounts, above, image = [], os.path.dirname(paths.work), session.state.image
+    is_needed = image and f"{image.system.home}/".startswith(f"{above}/")
+    is_taken = any(f"{above}/".startswith(f"{mount.target}/") for mount in others)
+    is_free = not (is_needed or is_taken or above.count("/") < 2 or above.startswith(_OF_THE_IMAGE))
+    for role, target in zip(_ROLES, (paths.root, paths.work, above), strict=True):
         name, labels = f"{session.name}-{role}", {**session.labels, WORKSPACE_LABEL: role}
         engine.api("POST", "/volumes/create", {"Name": name, "Labels": labels})
-        mounts.append(Mount(name, target, kind="volume"))
+        mounts += [Mount(name, target, kind="volume")] if is_free or target != above else []
     return mounts
 
 

@@ -32,9 +32,23 @@ look() {
   done
 }
 
+# After `look`: what else the repository has, each on a line that starts with +.
+look_around() {
+  [ -n "${own-}" ] || return 0
+  [ ! -d "$common/lfs/objects" ] || echo +lfs
+  if { read -r borrowed <"$common/objects/info/alternates"; } 2>/dev/null; then
+    [ ! -d "${borrowed%/*}/lfs" ] || echo +borrows-lfs
+  fi
+  [ ! -f "$own/info/sparse-checkout" ] || ! is_sparse ||
+    echo "+sparse $(in_repo hash-object --no-filters "$own/info/sparse-checkout")"
+  [ -f .gitmodules ] || return 0
+  in_repo config --no-includes --file .gitmodules --get-regexp '^submodule\..*\.path$' 2>/dev/null |
+    while IFS= read -r row; do [ ! -e "${row#*.path }/.git" ] || printf '%s\n' "+$row"; done
+}
+
 # look_again SUM: a checksum, and what `look` prints unless it has that one. Refs can be many.
 look_again() {
-  seen=$(look)
+  seen=$(own='' && look && look_around)
   sum=$(printf %s "$seen" | in_repo hash-object --stdin 2>/dev/null) || sum=none
   echo "$sum"
   [ "$sum" = "$1" ] || printf '%s\n' "$seen"
@@ -64,15 +78,42 @@ release_index() {
   [ ! -e "$GIT_INDEX_FILE" ] || mv -f "$GIT_INDEX_FILE" "$own/index"
 }
 
+is_sparse() { [ "$(in_repo config --bool core.sparseCheckout)" = true ]; }
+
 # sparsely COMMAND…: in a sparse checkout, what it adds to the index outside it is not "deleted".
 sparsely() {
-  [ "$(in_repo config --bool core.sparseCheckout)" = true ] || { "$@"; return; }
+  [ -e "$own/spwn-env-sparse" ] || is_sparse || { "$@"; return; }
   in_repo ls-files --deleted >"$GIT_INDEX_FILE.deleted"
   "$@"
   echo / >>"$GIT_INDEX_FILE.deleted"
   in_repo ls-files --deleted | { grep -vxFf "$GIT_INDEX_FILE.deleted" || :; } >"$GIT_INDEX_FILE.new"
   in_repo update-index --skip-worktree --stdin <"$GIT_INDEX_FILE.new"
   rm -f "$GIT_INDEX_FILE.deleted" "$GIT_INDEX_FILE.new"
+}
+
+# Prints the patterns of a sparse checkout, a NUL, and the files that it leaves out.
+show_sparse() {
+  if is_sparse; then cat "$(in_repo rev-parse --git-path info/sparse-checkout)"; else echo '/*'; fi
+  printf '\0'
+  if is_sparse; then in_repo ls-files -t | sed -n 's/^S //p'; fi
+}
+
+# follow_sparse PATTERNS <FILES: the other end has left these out, so they are not "deleted".
+# Git's config stays as it is. The list that is kept tells `sparsely`, and the next call.
+follow_sparse() {
+  hold_index
+  list=$own/spwn-env-sparse
+  [ ! -e "$own/info/sparse-checkout" ] || in_repo ls-files -t | sed -n 's/^S //p' >"$list"
+  if is_sparse; then mkdir -p "$own/info" && printf %s "$1" >"$own/info/sparse-checkout"; fi
+  in_repo ls-files >"$list.tracked"
+  { cat && echo /; } >"$list.new"
+  { grep -sxFf "$list.tracked" "$list" || :; } | { grep -vxFf "$list.new" || :; } |
+    in_repo update-index --no-skip-worktree --stdin
+  { grep -xFf "$list.tracked" "$list.new" || :; } >"$list"
+  in_repo update-index --skip-worktree --stdin <"$list"
+  rm -f "$list.tracked" "$list.new"
+  [ -s "$list" ] || rm -f "$list"
+  release_index
 }
 
 # seed_index COMMIT [INDEX]: an index that knows the files' times saves reading them.
@@ -123,8 +164,28 @@ make_repo() {
 put_file() {
   path=$(in_repo rev-parse --git-common-dir)/$1
   mkdir -p "${path%/*}"
+  rm -f "$path"
   cat >"$path"
   chmod "$2" "$path"
+}
+
+drop_file() { rm -f "$(in_repo rev-parse --git-common-dir)/$1"; }
+
+# in_lfs_store COMMAND…
+in_lfs_store() {
+  cd "$(in_repo rev-parse --git-common-dir)" || return
+  mkdir -p lfs/objects
+  cd lfs/objects || return
+  "$@"
+}
+
+# receive_lfs <TAR, in the store. No file may be seen there before it is whole.
+receive_lfs() {
+  rm -rf ../arriving
+  mkdir ../arriving
+  tar -xf - -C ../arriving
+  cp -Rlf ../arriving/. .
+  rm -rf ../arriving
 }
 
 # add_shallow COMMIT…: it goes without their parents.

@@ -13,9 +13,10 @@ from spwn_env.model.repo import Repo, Setting
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Mount
 from spwn_env.util import files, process
-from spwn_env.workspaces.git import settings, state
+from spwn_env.workspaces.git import repository, settings
 from spwn_env.workspaces.git.command import safe_environment
-from spwn_env.workspaces.git.state import DETACHED, Carried, HistoryState
+from spwn_env.workspaces.git.repository import Extras
+from spwn_env.workspaces.git.state import DETACHED, Carried, HistoryState, Look
 
 # git-lfs finds the host's files by itself, beside the borrowed objects.
 _BORROWED = "/run/spwn-env/git"
@@ -31,7 +32,7 @@ def entry_of(session: Session) -> Path:
 
 def create(session: Session, listed: list[Setting], *, same_kernel: bool) -> None:
     repo, config = session.repo, {key: value for _, key, value in listed}
-    stamp, look = settings.stamp(repo), _look(repo, config)
+    stamp, (look, extras) = settings.stamp(repo), _look(repo, config)
     view, wanted = look.view, settings.of_repo(repo, listed, is_remote=False)
     own = {"core.repositoryformatversion": ["0"], "core.bare": ["false"]}
     if (object_format := config.get("extensions.objectformat", "sha1")) != "sha1":
@@ -57,7 +58,8 @@ def create(session: Session, listed: list[Setting], *, same_kernel: bool) -> Non
         texts[f"{entry}/gitdir"] = f"{repo.worktree}/.git\n"
     texts[f"{entry}/HEAD"] = f"{head}\n"
     contents = {name: (os.fsencode(text), 0o644) for name, text in texts.items()}
-    for name, content in settings.repo_files(repo, config).items():
+    copied = settings.repo_files(repo, config)
+    for name, content in copied.items():
         contents[f"{entry}/{name}" if name == "info/sparse-checkout" else name] = content
 
     draft = session.private_git.with_name("draft")
@@ -73,7 +75,8 @@ def create(session: Session, listed: list[Setting], *, same_kernel: bool) -> Non
             status = index.stat()
             (copy := draft / entry / index.name).write_bytes(index.read_bytes())
             os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
-    carried = Carried(view, view, {view.head}, settings.digests(wanted), stamp)
+    carried = Carried(view, view, {view.head}, settings.digests(wanted, copied), stamp)
+    carried.sparse = (extras.sparse, extras.sparse)
     files.write_atomically(session.history_file, files.encoded(HistoryState(repos={".": carried})))
     draft.rename(session.private_git)
 
@@ -103,9 +106,9 @@ def _lenders(objects: str, depth: int = 5) -> list[str]:
     return [*paths, *(more for path in paths for more in _lenders(path, depth - 1))]
 
 
-def _look(repo: Repo, config: dict[str, str]) -> state.Look:
+def _look(repo: Repo, config: dict[str, str]) -> tuple[Look, Extras]:
     functions = scripts.source("inside/history.sh")
-    script = f"set -e\n{scripts.assignments(gitdir=repo.git_dir)}{functions}look"
+    script = f"set -e\n{scripts.assignments(gitdir=repo.git_dir)}{functions}look; look_around"
     env = safe_environment(config)
     done = process.run(["/bin/sh", "-c", script], timeout=300, env=env, cwd=repo.worktree)
     if done.returncode or not done.stdout:
@@ -113,4 +116,4 @@ def _look(repo: Repo, config: dict[str, str]) -> state.Look:
             f"git cannot read {repo.worktree}: {os.fsdecode(done.stderr).strip()}",
             "Make `git status` work there, then try again.",
         )
-    return state.parse(done.stdout)
+    return repository.parse(done.stdout)

@@ -72,6 +72,17 @@ class BindWorkspace(Workspace):
         session.state.mount_points = self._mount_point_ids(covered)
         session.state.folders = self._folder_ids()
 
+    def created(self, plan: Plan) -> None:
+        """Setup may need the submodules, and only the session's own git can make their folders."""
+        if os.path.isdir(f"{self.session.repo.git_dir}/modules"):
+            self.session.in_step.unlink(missing_ok=True)
+            self.carry(by_host=True)
+
+    def settled(self) -> None:
+        """If setup has checked out a submodule, the host's git fails until it has one too."""
+        if os.path.exists(f"{self.session.repo.worktree}/.gitmodules"):
+            self.carry()
+
     def inspect(self, seen: Observation) -> Observation:
         was, has_worktree = self.session.state.folders, os.path.isdir(self.session.repo.worktree)
         if was and was != self._folder_ids() and has_worktree and seen.status != "missing":
@@ -153,9 +164,7 @@ class BindWorkspace(Workspace):
         from spwn_env.workspaces.bind import private_files, private_git
 
         session, repo = self.session, self.session.repo
-        # Empty folders stand for what is around the worktree, where `git worktree add` may write.
-        around = {os.path.dirname(repo.worktree): session.private_main.with_name("parent")}
-        for target, source in (around | {repo.main: session.private_main}).items():
+        for target, source in self._around.items():
             is_needed = Path(plan.system.home).is_relative_to(target) or target.count("/") < 2
             is_taken = any(Path(target).is_relative_to(m.target) for m in plan.mounts)
             if not (is_needed or is_taken) and os.access(target, os.W_OK):
@@ -173,11 +182,20 @@ class BindWorkspace(Workspace):
             if is_exposed and not any(map(path.is_relative_to, covered)):
                 plan.mount(Mount(str(path), str(path), read_only=True))
 
+    @property
+    def _around(self) -> dict[str, Path]:
+        """Empty folders stand for what is around the worktree, where `git worktree add` writes."""
+        repo, main = self.session.repo, self.session.private_main
+        return {os.path.dirname(repo.worktree): main.with_name("parent"), repo.main: main}
+
     def _bare_mounts(self) -> list[Mount]:
         from spwn_env.workspaces.bind import private_git
 
-        worktree = self.session.repo.worktree
-        return [Mount(worktree, worktree), *private_git.mounts(self.session)]
+        session, worktree = self.session, self.session.repo.worktree
+        around = self._around | {worktree: Path(worktree)}
+        around[f"{worktree}/.claude"] = session.private_files / ".claude"  # it may hold worktrees
+        found = [Mount(str(source), target) for target, source in around.items() if source.is_dir()]
+        return sorted([*found, *private_git.mounts(session)], key=lambda m: m.target.count("/"))
 
     def _dead_folders(self) -> list[str]:
         """A mount ends when the host deletes its source, or the folder that it covers."""

@@ -19,7 +19,7 @@ from spwn_env.model.session import Session
 from spwn_env.transports.local import LocalTransport
 from spwn_env.transports.shell import Shell
 from spwn_env.util import files, process
-from spwn_env.workspaces.git import settings, state
+from spwn_env.workspaces.git import hooks, lfs, new_submodule, settings, state
 from spwn_env.workspaces.git.carry import Carry
 from spwn_env.workspaces.git.command import SYMLINK, Change, Git, safe_environment, split
 from spwn_env.workspaces.git.repository import Repository
@@ -95,7 +95,7 @@ class History:
         """It changes with the set of files that the host's git tracks."""
         looks = self._here.values()
         added = (path for look in looks for path, was in look.committed.items() if not was)
-        return [*(look.view.tip for look in looks), *added]
+        return [*(look.view.tip for look in looks), *added, *list(self._here)[1:]]
 
     def worktree(self, root: str = "") -> Worktree:
         return Worktree.of(root or self._repo.worktree, self._path.parent, self.config)
@@ -117,7 +117,8 @@ class History:
     def look_there(self, submodules: Sequence[str], former: HistoryState | None = None) -> None:
         """It does not wait for the answer. `former` serves if there is no state yet."""
         self.state = state.load(self._path) or former or HistoryState()
-        folders = [".", *(folder for folder in submodules if self._is_ours(folder))]
+        named = sorted({*submodules, *self.state.repos} - {"."})
+        folders = [".", *filter(self._is_ours, named)]
         self._there = {folder: self._pair(folder).session.start_look() for folder in folders}
 
     def has_news(self) -> bool:
@@ -125,7 +126,7 @@ class History:
         return any(
             look().view != known.get(folder, Carried()).session
             for folder, look in self._there.items()
-        )
+        ) or bool(self._new_submodules())
 
     def look_here(self) -> bool:
         """Returns whether the host has changed."""
@@ -145,8 +146,10 @@ class History:
         """`held` are the session's changes to files that wait. Returns whether anything moved."""
         before = files.encoded(self.state)
         try:
+            self._adopt_submodules()
             for folder in reversed(self._there):  # a submodule's commits before what names them
                 self._carry(folder, held, send)
+            self._follow_sparse(send)
         finally:
             if (after := files.encoded(self.state)) != before or not self._path.exists():
                 files.write_atomically(self._path, after)
@@ -170,6 +173,8 @@ class History:
             if not send or (folder != "." and known.session.head and self._inside.store):
                 return
             known = self.state.repos[folder] = Carried(own=known.own)
+        elif folder != "." and not (known.host.head or there.is_ours):
+            known.host = here.view  # the session has checked it out, and so has chosen its HEAD
         if send and known.settings_stamp != settings.stamp(pair.repo):
             self._set_up(folder)
             there = there if there.view.head else pair.session.start_look()()
@@ -180,6 +185,7 @@ class History:
         if not self._inside.store:  # there, the main checkout is an empty folder
             others = there.in_other_worktrees.items()
             there.in_other_worktrees = {r: path for r, path in others if path != pair.repo.main}
+        self._carry_lfs_files(folder, send)
         carry = Carry(
             pair.git,
             (pair.host, pair.session),
@@ -201,6 +207,61 @@ class History:
             store = self._inside.store
             carry.update_session(f"{store}/index" if store and is_main else "")
             carry.note()
+
+    def _new_submodules(self) -> list[tuple[str, str, str]]:
+        """Those that only the session has checked out: the repository above, the path, the name."""
+        found = []
+        for above, look in self._there.items():
+            look()
+            for path, name in self._pair(above).session.extras.submodules.items():
+                folder = os.path.normpath(f"{above}/{path}")
+                is_known = folder in self._there or folder in self.state.repos
+                if not is_known and is_in_worktree(path):
+                    found.append((above, path, name))
+        return found
+
+    def _adopt_submodules(self) -> None:
+        """Without a repository for each, the host's git would fail, or lose the commits in it."""
+        tried: set[tuple[str, str, str]] = set()
+        while new := set(self._new_submodules()) - tried:
+            tried.add(each := min(new))
+            above, path, name = each
+            folder, repo = os.path.normpath(f"{above}/{path}"), self._pair(above).repo
+            shell, worktree, store = self._inside
+            source = Repository(shell, f"{worktree}/{folder}")
+            new_submodule.make(repo, path, name, source, self.config, is_shared=not store)
+            if self._is_ours(folder):
+                self._there[folder] = self._pair(folder).session.start_look()
+                self._here[folder] = self._pair(folder).host.start_look()()
+
+    def _carry_lfs_files(self, folder: str, send: bool) -> None:
+        """Before the commits that point to them."""
+        pair, known = self._pair(folder), self.state.repos[folder]
+        store, extras = lfs.store(pair.repo, self.config), pair.session.extras
+        if extras.has_lfs_files and self._there[folder]().view != known.session:
+            lfs.fetch(pair.session, store)
+        if not send or extras.borrows_lfs_files or self._here[folder].view == known.host:
+            return
+        if not lfs.send(pair.session, store, pair.git) and "lfs" not in known.reported:
+            known.reported["lfs"] = ""
+            self._report(lfs.NOT_ALL_SENT)
+
+    def _follow_sparse(self, send: bool) -> None:
+        """The files that one end has left out must not look deleted to the other."""
+        pair, known = self._pair("."), self.state.repos.setdefault(".", Carried())
+        now = (pair.host.extras.sparse, pair.session.extras.sparse)
+        is_from_session = now[1] != known.sparse[1] and bool(self._there["."]().view.head)
+        if now == known.sparse or not (send or is_from_session):
+            return
+        source, target = (pair.session, pair.host) if is_from_session else (pair.host, pair.session)
+        patterns, _, left_out = source.run("show_sparse").partition("\0")
+        # The host's index has the same mark on the files whose change is held.
+        held = {change.path for change in self.state.held}
+        paths = set(left_out.splitlines())
+        paths = paths | held if is_from_session else paths - held
+        target.run(join(["follow_sparse", patterns]), os.fsencode("\n".join([*paths, ""])))
+        target.start_look()()
+        known.sparse = (pair.host.extras.sparse, pair.session.extras.sparse)
 
     def _shield(self, held: Sequence[Change], host: View) -> str:
         """The host's file is older than its commit, and `git add -A` must not commit that."""
@@ -237,9 +298,14 @@ class History:
         if folder == ".":
             self.config = {key: value for _, key, value in listed}
         wanted = settings.of_repo(pair.repo, listed, is_remote=bool(self._inside.store))
-        digests = settings.digests(wanted)
+        contents = settings.repo_files(pair.repo, {key: value for _, key, value in listed})
+        digests = settings.digests(wanted, contents)
+        changed = sorted({key for key, _ in digests.items() ^ known.settings.items()})
         script = [join(["make_repo", self.config.get("extensions.objectformat", "sha1")])]
-        for key, _ in sorted(digests.items() ^ known.settings.items()):
+        for key in changed:
+            if key.startswith("/"):
+                script.append(join(["drop_file", key[1:]]))
+                continue
             script.append(join(["in_repo", "config", "--unset-all", "--", key]) + " || :")
             script += (
                 join(["in_repo", "config", "--add", "--", key, v]) for v in wanted.get(key, ())
@@ -247,11 +313,17 @@ class History:
         if self._inside.store and folder != ".":
             self._inside.shell.run(f"mkdir -p {quote(f'{self._inside.worktree}/{folder}')}")
         pair.session.run("\n".join(script))
-        for name, (content, mode) in settings.repo_files(pair.repo, self.config).items():
+        for name, (content, mode) in contents.items():
             if name == "shallow":
                 pair.session.add_shallow(content.decode().split())
-            elif not known.settings_stamp:
+            elif not known.settings_stamp or f"/{name}" in changed:
                 pair.session.run(join(["put_file", name, f"{mode:o}"]), content)
+        # The first time, `up` sees to this, once setup has installed what it will.
+        has_new_hooks = any(key.startswith(("/hooks/", "core.hookspath")) for key in changed)
+        if folder == "." and known.settings_stamp and has_new_hooks:
+            about = (pair.session, pair.repo, self.config)
+            for warning in hooks.fit(*about, may_write=bool(self._inside.store)):
+                self._report(warning)
         known.settings, known.settings_stamp = digests, stamp
 
     def _is_sent(self, ref: str) -> bool:

@@ -1,16 +1,36 @@
 """One end's repository: the functions of history.sh, over a shell."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from shlex import join, quote
-from typing import IO
+from typing import IO, NamedTuple
 
 from spwn_env import scripts
 from spwn_env.transports.shell import Shell
 from spwn_env.workspaces.git import state
 from spwn_env.workspaces.git.command import PACK
 from spwn_env.workspaces.git.state import DETACHED, Entries, Look, View
+
+
+class Extras(NamedTuple):
+    """What history.sh's `look_around` found."""
+
+    has_lfs_files: bool = False
+    borrows_lfs_files: bool = False
+    sparse: str = ""  # names the patterns of a sparse checkout
+    submodules: Mapping[str, str] = {}  # the folder of each that is checked out -> its name
+
+
+def parse(printed: bytes) -> tuple[Look, Extras]:
+    looked, _, around = printed.partition(b"\n+")
+    text = f"+{os.fsdecode(around)}"
+    lines, sparse = text.split("\n"), re.findall(r"^\+sparse ([0-9a-f]+)$", text, re.MULTILINE)
+    named = re.findall(r"^\+submodule\.(.+?)\.path (.+)$", text, re.MULTILINE)
+    submodules = {folder: name for name, folder in named}
+    extras = Extras("+lfs" in lines, "+borrows-lfs" in lines, "".join(sparse), submodules)
+    return state.parse(looked), extras
 
 
 class Repository:
@@ -21,9 +41,13 @@ class Repository:
         self._shell, self._borrows = shell, borrows
         self._start = f"{scripts.assignments(gitdir=git_dir)}cd {quote(worktree)}"
         self._sum, self._seen = "", Look()
+        self.extras = Extras()  # as of the last look
 
     def run(self, script: str, input: bytes | IO[bytes] = b"") -> str:
         return os.fsdecode(self._shell.run(f"{self._start}\n{script}", input))
+
+    def save(self, script: str, sink: IO[bytes]) -> None:
+        self._shell.start(f"{self._start}\n{script}", sink=sink).wait()
 
     def start_look(self) -> Callable[[], Look]:
         reply = self._shell.start(f"{self._start} || exit 0\nlook_again {quote(self._sum)}")
@@ -32,7 +56,8 @@ class Repository:
         def wait() -> Look:
             sum, _, printed = reply.wait().partition(b"\n")
             if not sum.isalnum() or sum.decode() != self._sum:
-                self._seen, self._sum = state.parse(printed), sum.decode() * sum.isalnum()
+                self._seen, self.extras = parse(printed)
+                self._sum = sum.decode() * sum.isalnum()
             return self._seen
 
         return wait
@@ -47,8 +72,7 @@ class Repository:
         listed = list(revisions)
         lacking = {f"^{oid}" for oid in self.lacks(r[1:] for r in listed if r[0] == "^")}
         text = "".join(f"{each}\n" for each in listed if each not in lacking)
-        script = f"{self._start}\nprintf %s {quote(text)} | in_repo {join(PACK)}"
-        self._shell.start(script, sink=sink).wait()
+        self.save(f"printf %s {quote(text)} | in_repo {join(PACK)}", sink)
 
     def receive(self, pack: IO[bytes]) -> None:
         self.run(join(["receive", self._borrows]), pack)

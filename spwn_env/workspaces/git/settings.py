@@ -8,9 +8,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from shlex import quote
 
+from spwn_env import scripts
 from spwn_env.model.repo import Repo, Setting
 from spwn_env.util import files
+from spwn_env.workspaces.git import installed_hooks
+from spwn_env.workspaces.git.installed_hooks import Files
 
 Settings = dict[str, list[str]]
 
@@ -21,6 +25,7 @@ _HOST_ONLY = (
     r"|(extensions|include|includeif|gpg|safe|maintenance|pager|credential)\..*|.*\.gpgsign"
     r"|init\.(templatedir|defaultrefformat)|commit\.template|diff\.external|index\.(sparse|skiphash)"
     r"|worktree\.userelativepaths|tag\.forcesignannotated|feature\..*|http\..*(ssl.*|cookiefile)"
+    r"|lfs\.storage"
 )
 # Only the repo's own, where the host's disk is shared.
 _OF_THIS_MACHINE = (
@@ -28,6 +33,7 @@ _OF_THIS_MACHINE = (
     r"|remote\..*\.(promisor|partialclonefilter)|(sendemail|github|imap)\..*|.*(token|password)"
 )
 _CREDENTIALS = r"(?<=://)[^/@\s]*(?::[^/@\s]*)?@"
+_LFS = "filter.lfs."
 _ALWAYS = {"commit.gpgsign": ["false"], "tag.gpgsign": ["false"]}
 # Ours takes the place of the image's system config, which is one of these.
 _SYSTEM_FILES = ["/etc/gitconfig", "/usr/local/etc/gitconfig"]
@@ -38,27 +44,24 @@ def of_repo(repo: Repo, listed: Sequence[Setting], *, is_remote: bool) -> Settin
     # An identity may come from a conditional include, and another machine has one of its own.
     always = ("user.name", "user.email", "core.autocrlf")
     own = (s for s in listed if s.scope in ("local", "worktree") or s.key.startswith("filter."))
-    settings = _carried(own, is_foreign=is_remote)
+    settings = _carried(_without_lfs(list(own)), is_foreign=is_remote)
     settings |= {key: [value] for _, key, value in listed if key in always}
-    if hooks := next((v for _, key, v in reversed(listed) if key == "core.hookspath"), None):
+    settings.pop("core.hookspath", None)
+    if hooks := installed_hooks.find(repo, {key: value for _, key, value in listed}).hooks_path:
         settings["core.hookspath"] = [hooks]
-        if os.path.isabs(os.path.expanduser(hooks)):  # `repo_files` has them
-            del settings["core.hookspath"]
-    # Without its program, a filter such as git-lfs must stop a commit, and not be passed over.
+    # Without its program, a filter such as git-crypt must stop a commit, and not be passed over.
     filters = (key.rpartition(".")[0] for key in list(settings) if key.startswith("filter."))
     return settings | {f"{name}.required": ["true"] for name in filters} | _ALWAYS
 
 
-def repo_files(repo: Repo, config: Mapping[str, str]) -> dict[str, tuple[bytes, int]]:
+def repo_files(repo: Repo, config: Mapping[str, str]) -> Files:
     """The content and mode of the other files of its git folder, by name."""
     paths = {name: Path(repo.common_dir, name) for name in ("info/exclude", "info/attributes")}
     paths["shallow"] = Path(repo.common_dir, "shallow")
     paths["info/sparse-checkout"] = Path(repo.git_dir, "info/sparse-checkout")
-    chosen = os.path.expanduser(config.get("core.hookspath", ""))
-    hooks = Path(chosen) if os.path.isabs(chosen) else Path(repo.common_dir, "hooks")
-    with suppress(OSError):
-        paths |= {f"hooks/{p.name}": p for p in hooks.iterdir() if p.suffix != ".sample"}
-    found = {}
+    hooks = installed_hooks.find(repo, config)
+    copied = {} if hooks.hooks_path else installed_hooks.read(hooks.folder)
+    found = {f"hooks/{name}": file for name, file in copied.items()}
     for name, path in paths.items():
         with suppress(OSError):
             found[name] = path.read_bytes(), path.stat().st_mode & 0o755
@@ -66,18 +69,21 @@ def repo_files(repo: Repo, config: Mapping[str, str]) -> dict[str, tuple[bytes, 
 
 
 def stamp(repo: Repo) -> str:
-    """It changes with `of_repo`, and with the shallow boundary."""
+    """It changes with `of_repo`, the shallow boundary, and the set of hooks."""
     paths = (
         f"{repo.common_dir}/config",
         f"{repo.git_dir}/config.worktree",
         f"{repo.common_dir}/shallow",
+        f"{repo.common_dir}/hooks",
     )
     return " ".join(str(os.stat(path).st_mtime_ns) for path in paths if os.path.exists(path))
 
 
-def digests(settings: Settings) -> dict[str, str]:
-    """Settings can hold tokens, so only these are stored."""
-    return {key: files.digest(*values) for key, values in settings.items() if "@" not in key}
+def digests(settings: Settings, contents: Files) -> dict[str, str]:
+    """Settings can hold tokens, so only these are stored. A hook's key is /hooks/NAME."""
+    found = {key: files.digest(*values) for key, values in settings.items() if "@" not in key}
+    hooks = ((name, file) for name, file in contents.items() if name.startswith("hooks/"))
+    return found | {f"/{name}": files.digest(content, str(mode)) for name, (content, mode) in hooks}
 
 
 def for_commands(
@@ -90,15 +96,22 @@ def for_commands(
         "core.excludesfile": [f"{folder}/gitignore"],
         "core.attributesfile": [f"{folder}/gitattributes"],
     }
-    settings = {"include.path": _SYSTEM_FILES, **_carried(users, is_foreign=True), **ours}
+    # First, so that the image's own git-lfs takes its place.
+    lfs = {
+        f"filter.lfs.{action}": [f"sh {quote(folder.replace('%', '%%'))}/lfs-filter.sh {action} %f"]
+        for action in ("clean", "smudge")
+    } | {"filter.lfs.required": ["true"]}
+    settings = (lfs if "filter.lfs.clean" in config else {}) | {"include.path": _SYSTEM_FILES}
+    settings |= _carried((s for s in users if not s.key.startswith(_LFS)), is_foreign=True) | ours
     # `git clean` and `git stash -u` would fail on trying to remove our mount points.
-    ignored = [".spwn-env/", *(f"{pattern(name)}/" for name in mount_points)]
+    ignored = [".spwn-env/", "/.claude/worktrees/", *(f"{pattern(name)}/" for name in mount_points)]
     shared = {"gc.auto": ["0"], "maintenance.auto": ["false"]}
     return {
         "gitconfig": text(settings | {"safe.directory": [repo.worktree]}),
         "gitconfig-overrides": text(ours | shared | _ALWAYS),
         "gitignore": "\n".join([_users_file(config, "core.excludesfile", "ignore"), *ignored, ""]),
         "gitattributes": _users_file(config, "core.attributesfile", "attributes"),
+        "lfs-filter.sh": scripts.source("inside/lfs-filter.sh"),
     }
 
 
@@ -146,6 +159,12 @@ def _carried(listed: Iterable[Setting], *, is_foreign: bool) -> Settings:
         is_secret = is_foreign and value.startswith("http")
         settings.setdefault(key, []).append(re.sub(_CREDENTIALS, "", value) if is_secret else value)
     return settings
+
+
+def _without_lfs(listed: Sequence[Setting]) -> Iterable[Setting]:
+    """`for_commands` has that filter, unless the user has chosen to download no LFS files."""
+    is_chosen = any(s.key.startswith(_LFS) and "--skip" in s.value for s in listed)
+    return (s for s in listed if is_chosen or not s.key.startswith(_LFS))
 
 
 def _users_file(config: Mapping[str, str], key: str, default: str) -> str:

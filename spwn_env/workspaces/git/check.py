@@ -1,0 +1,73 @@
+"""Once setup has run in a new environment: make the hooks work, and say what of git will not."""
+
+import os
+from collections.abc import Iterator, Mapping
+from shlex import quote
+
+from spwn_env import scripts
+from spwn_env.environment import Feature
+from spwn_env.util import output
+
+
+class GitCheck(Feature):
+    def prepare(self) -> None:
+        self.session.state.git_is_unchecked = True
+
+    def settled(self) -> None:
+        state = self.session.state
+        if not state.git_is_unchecked or "setup" in state.failures:
+            return
+        if state.has_private_git or state.paths:
+            for warning in self._warnings(self.session.repo.git_config()):
+                output.warn(warning)
+        state.git_is_unchecked = False
+        self.session.save()
+
+    def _warnings(self, config: Mapping[str, str]) -> Iterator[str]:
+        from spwn_env.workspaces.git import installed_hooks, lfs
+
+        repo, paths = self.session.repo, self.session.state.paths
+        if any(key.endswith(".promisor") for key in config):
+            yield (
+                "This is a partial clone, so the session gets this branch, its base and main, "
+                "without their past.\n`git fetch --unshallow` inside gets more."
+                if paths
+                else "This is a partial clone. What it has not downloaded, git inside can read "
+                "only if the session can reach the remote."
+            )
+        uses_lfs = lfs.is_used(repo, config)
+        if uses_lfs and "filter.lfs.clean" not in config:
+            yield (
+                "The repo uses LFS, but git on this machine does not, so a commit here stores "
+                "whole files.\nInstall git-lfs, and run `git lfs install`."
+            )
+        installed = installed_hooks.find(repo, config)
+        if uses_lfs or installed.hooks_path or installed_hooks.read(installed.folder):
+            yield from self._from_inside(config, installed.hooks_path, uses_lfs)
+
+    def _from_inside(self, config: Mapping[str, str], hooks_path: str, lfs: bool) -> Iterator[str]:
+        from spwn_env.transports.shell import ScriptFailed, Shell
+        from spwn_env.workspaces.git import hooks
+        from spwn_env.workspaces.git.repository import Repository
+
+        repo, state = self.session.repo, self.session.state
+        login_path = self.provider.system().login_env.get("PATH", os.defpath)
+        path = f"{(state.env or {}).get('PATH', login_path)}:{login_path}"
+        is_covered = any(f"{hooks_path}/".startswith(f"{name}/") for name in state.private_folders)
+        with Shell(self.provider.transport) as shell:
+            shell.define(f"PATH={quote(path)}\n{scripts.source('inside/history.sh')}")
+            inside = Repository(shell, state.paths.work if state.paths else repo.worktree)
+            has = shell.run("command -v git && command -v git-lfs || :").splitlines()
+            if lfs and len(has) == 1:
+                yield (
+                    "The repo uses LFS, and the session lacks git-lfs. Commits and checkouts work, "
+                    "but LFS files cannot be downloaded or pushed.\nInstall git-lfs in the image."
+                )
+            if not has:
+                return
+            try:
+                yield from hooks.fit(
+                    inside, repo, config, may_write=is_covered or bool(state.paths)
+                )
+            except ScriptFailed as error:
+                yield f"The repo's git hooks may not run in this session. {error.cause}"

@@ -1,0 +1,150 @@
+"""Making a session's git hooks run with the programs that it has, or step aside with a word.
+
+A hook that lacks a program gets a wrapper, which still runs it. Only when the shell answers that
+a program was not found does the wrapper let git go on.
+"""
+
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from shlex import join, quote
+from typing import NamedTuple
+
+from spwn_env import scripts
+from spwn_env.model.repo import Repo
+from spwn_env.workspaces.git import installed_hooks, lfs
+from spwn_env.workspaces.git.installed_hooks import Files
+from spwn_env.workspaces.git.repository import Repository
+
+_NAMES = (
+    *("pre-commit", "prepare-commit-msg", "commit-msg", "post-commit", "pre-merge-commit"),
+    *("post-merge", "pre-rebase", "post-rewrite", "post-checkout", "pre-push", "pre-auto-gc"),
+    *("applypatch-msg", "pre-applypatch", "post-applypatch", "reference-transaction"),
+    "post-index-change",
+)
+_SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
+# Our `sh` may not know these.
+_OF_BASH = r"source|declare|typeset|function|shopt|let|pushd|popd|mapfile|readarray|select|setopt"
+_NOT_CODE = re.compile(
+    r"""<<-?\s*['"]?(\w+)['"]?.*?\n\s*\1$|\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#[^\n]*""",
+    re.DOTALL | re.MULTILINE,
+)
+_COMMAND = re.compile(
+    r"(?:^(?P<indent>[ \t]*)|(?:&&|;|\|\|?)[ \t]+)(?:(?:if|then|else|do|!|exec|\w+=\S*)[ \t]+)*"
+    r"(?P<word>[\w./][\w./+-]*)(?=[ \t;]|$)(?![ \t]*[()|])",
+    re.MULTILINE,
+)
+_WRAPPER = """#!/bin/sh
+# Wrapped by spwn-env. A hook manager knows its own hook by the comments that follow.
+{comments}PATH=$PATH:$PWD/node_modules/.bin:$PWD/.venv/bin hook={hook}
+[ -x "$hook" ] || exit 0
+{command} "$@"
+code=$?
+[ "$code" = 127 ] || exit "$code"
+echo {skipped} >&2
+"""
+
+
+class _Hook(NamedTuple):
+    # Prints the programs that are missing, or an empty line if it only needs `command`.
+    probe: str = ":"
+    command: str = '"$hook"'
+
+
+def _supply(repository: Repository, folder: str, contents: Files, may_write: bool) -> bool:
+    """Write a generated folder, unless the session's own hook manager has. Returns whether it is
+    there."""
+    steps = [f"[ ! -e {quote(folder)} ] || exit 0", "" if may_write else "echo missing; exit"]
+    for name, (content, mode) in contents.items():
+        path, text = quote(f"./{folder}/{name}"), content.decode(errors="surrogateescape")
+        steps.append(f'mkdir -p "$(dirname {path})"; printf %s {quote(text)} >{path}')
+        steps.append(f"chmod {mode:o} {path}")
+    return not repository.run("\n".join(steps).replace("\0", ""))
+
+
+def fit(
+    repository: Repository, repo: Repo, config: Mapping[str, str], *, may_write: bool
+) -> list[str]:
+    """Returns what the user must be told. `may_write`: the hooks' folder in the worktree is the
+    session's own copy, so that the host's git will not run what is put there."""
+    installed, uses_lfs = installed_hooks.find(repo, config), lfs.is_used(repo, config)
+    generated, contents = installed_hooks.generated(repo, installed.hooks_path)
+    if generated and not _supply(repository, generated, contents, may_write):
+        return [
+            f"The git hooks in {generated} do not run in this session.\n"
+            "Install them inside, or run `spwn-env up --rebuild`."
+        ]
+
+    def run(script: str, input: str = "") -> str:
+        functions = scripts.source("inside/git-hooks.sh")
+        return repository.run(functions + script, input.encode(errors="surrogateescape"))
+
+    folder, *fields = run(f"unwrap_hooks; list_hooks {join(_NAMES)}").split("\0")
+    if folder and not fields[1:] and installed_hooks.read(installed.folder).keys() & set(_NAMES):
+        return [
+            f"The git hooks in {folder} do not run in this session, which lacks that folder.\n"
+            "Commit it, or install the hooks in setup."
+        ]
+    texts = dict(zip(fields[::2], fields[1::2], strict=False))
+    hooks = {name: _understand(name, texts[name], uses_lfs) for name in _NAMES if name in texts}
+    probes = (f"{{ {hook.probe}; }} 2>/dev/null\nprintf '\\0'\n" for hook in hooks.values())
+    answers = dict(zip(hooks, run("".join(probes)).split("\0"), strict=False))
+    unable: dict[str, list[str]] = {}
+    for name, answer in answers.items():
+        programs = " and ".join(dict.fromkeys(answer.split()))
+        if programs:
+            unable.setdefault(programs, []).append(name)
+        if answer or (folder and any(answers.values())):
+            run(f"wrap_hook {name}", _wrapper(name, texts[name], hooks[name], folder, programs))
+    return [
+        f"git will skip the repo's {', '.join(names)} hook{'s' * (len(names) > 1)} in this "
+        f"session, which lacks {programs}.\nInstall that in the image or in setup."
+        for programs, names in unable.items()
+    ]
+
+
+def _wrapper(name: str, text: str, hook: _Hook, folder: str, programs: str) -> str:
+    lacks = programs or "a program that it needs"
+    return _WRAPPER.format(
+        comments="".join(re.findall(r"^# .*\n", text, re.MULTILINE)[:5]),
+        hook=quote(f"{folder}/{name}") if folder else f"${{0%/*}}/../hooks.original/{name}",
+        command=hook.command,
+        skipped=quote(f"spwn-env: skipped the {name} hook, because this session lacks {lacks}."),
+    )
+
+
+def _understand(name: str, text: str, uses_lfs: bool) -> _Hook:
+    if found := re.search(r"^INSTALL_PYTHON=(.*)\nARGS=\((.*)\)$", text, re.MULTILINE):
+        # pre-commit's hook names the Python that installed it, which here may be another one.
+        probe = f"{found[1]} -c 'import pre_commit' || {{ lacking pre-commit; echo; }}"
+        return _Hook(probe, f'pre-commit {found[2]} --hook-dir "${{0%/*}}" --')
+    if "call_lefthook" in text:  # it looks in a dozen places, and only complains if all fail
+        return _Hook("ls node_modules/lefthook-*/bin/lefthook >/dev/null || lacking lefthook")
+    if "command -v git-lfs" in text:
+        if name == "pre-push" and uses_lfs:  # or pointers would be pushed without their files
+            return _Hook()
+        has_lfs = "command -v git-lfs >/dev/null"
+        return _Hook(f"{has_lfs} || echo", f'{has_lfs} || exit 0\n"$hook"')
+    words = text.partition("\n")[0][2:].split() if text.startswith("#!") else ["/bin/sh"]
+    if words and words[0].endswith("/env"):
+        words = [word for word in words[1:] if word != "-S"]
+    if not words or re.search("[\x7f\udc80-\udcff]", text[:4]):  # a compiled program
+        return _Hook()
+    interpreter = words[0].rpartition("/")[2]  # /opt/homebrew/bin/bash is `bash` here
+    programs = dict.fromkeys([interpreter, *(_programs(text) if interpreter in _SHELLS else ())])
+    probe = "".join(f"lacking {quote(program)}\n" for program in programs)
+    probe += f'[ -z "$(lacking {quote(words[0])})" ] || echo'
+    return _Hook(probe, f'{join([interpreter, *words[1:]])} "$hook"')
+
+
+def _programs(script: str) -> Iterator[str]:
+    """Those that a shell script seems to run, without first asking whether they are there."""
+    code = _NOT_CODE.sub("''", script)
+    may_have_functions = re.search(r"^\s*(\.|source)\s(?!.*husky\.sh)", script, re.MULTILINE)
+    for found in _COMMAND.finditer(code):
+        word, name = found["word"], re.escape(found["word"])
+        is_handled = rf"(command -v|which|type|hash|function|-[efx])\s+{name}\b|{name}\s*\(\)"
+        if re.fullmatch(_OF_BASH, word) or re.search(is_handled, code):
+            continue
+        if shutil.which(word) or (found["indent"] == "" and not may_have_functions):
+            yield word

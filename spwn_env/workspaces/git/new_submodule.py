@@ -1,0 +1,69 @@
+"""The host's repository for a submodule that the session has checked out.
+
+We make it ourselves, from the session's commits. The session's config and hooks stay inside.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryFile
+
+from spwn_env.model.protected import is_in_worktree
+from spwn_env.model.repo import Repo
+from spwn_env.util import files
+from spwn_env.workspaces.git.command import Git
+from spwn_env.workspaces.git.repository import Repository
+
+# No form that names a program, as ext:: does, and no password.
+_URL = re.compile(r"(?:(?:https?|ssh|git|file)://(?:\w+@)?|\w[\w.-]*@\w[\w.-]*:|/)[\w/~][^@\n]*")
+
+
+def make(
+    above: Repo,
+    path: str,
+    name: str,
+    source: Repository,
+    config: Mapping[str, str],
+    *,
+    is_shared: bool,
+) -> None:
+    """With `is_shared` files, the host already sees the .git that the session has written."""
+    worktree, modules = Path(above.worktree, path), Path(above.git_dir, "modules")
+    git_dir, pointer = modules / name, worktree / ".git"
+    if not is_in_worktree(name) or not worktree.is_dir() or worktree.resolve() != worktree:
+        return
+    if any((modules / outer / "HEAD").exists() for outer in Path(name).parents):
+        return  # it would lie in another's git folder
+    if pointer.is_dir() or (os.path.lexists(pointer) and not is_shared):
+        return
+    if not git_dir.exists() and not _fill(git_dir, worktree, source, config):
+        return
+    if not is_shared:
+        files.write_atomically(pointer, f"gitdir: {os.path.relpath(git_dir, worktree)}\n", 0o644)
+
+
+def _fill(git_dir: Path, worktree: Path, source: Repository, config: Mapping[str, str]) -> bool:
+    """Returns False while the session's clone has no commit yet."""
+    view = source.start_look()().view
+    if not view.tip:
+        return False
+    draft = git_dir.with_name(f"{git_dir.name}.spwn-env")
+    files.remove_tree(draft)
+    draft.mkdir(parents=True)
+    git = Git.of_user(str(draft), str(worktree), config)
+    git("init", "-q", "--template=", f"--object-format={'sha256' if view.tip[40:] else 'sha1'}")
+    git("config", "core.worktree", os.path.relpath(worktree, git_dir))
+    url = source.run("in_repo config remote.origin.url || :").strip()
+    if _URL.fullmatch(url):
+        git("remote", "add", "origin", url)
+    edge = source.run('cat "$(in_repo rev-parse --git-path shallow)" 2>/dev/null || :')
+    if shallow := re.findall(r"^[0-9a-f]{40,64}\n", edge, re.MULTILINE):
+        (draft / "shallow").write_text("".join(shallow))
+    with TemporaryFile(dir=draft) as pack:
+        source.pack(set(view.refs.values()), pack)
+        git("index-pack", "--stdin", input=pack)
+    remotes = (item for item in view.refs.items() if item[0].startswith("refs/remotes/"))
+    git("update-ref", "--stdin", input="".join(f"create {ref} {oid}\n" for ref, oid in remotes))
+    draft.rename(git_dir)
+    return True

@@ -1,0 +1,140 @@
+"""Real hook managers and git-lfs, installed on the host or inside, on both workspaces."""
+
+import hashlib
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support import lab
+from tests.support.user import write
+
+COMMIT = "git commit -q --allow-empty -m Inside"
+REFUSE = "test ! -e forbidden"
+PRE_COMMIT = f"""repos:
+- repo: local
+  hooks: [{{id: a, name: a, entry: {REFUSE}, language: system, always_run: true, pass_filenames: false}}]
+"""  # noqa: E501
+# Each manager's files, and the command that installs its hooks.
+MANAGERS = {
+    "husky": ({".husky/pre-commit": f"node -e ''\n{REFUSE}\n"}, "node node_modules/husky/bin.js"),
+    "lefthook": (
+        {"lefthook.yml": f"pre-commit:\n  commands: {{a: {{run: {REFUSE}}}}}\n"},
+        "node_modules/lefthook-linux-*/bin/lefthook install",
+    ),
+    "pre-commit": ({".pre-commit-config.yaml": PRE_COMMIT}, "pre-commit install"),
+}
+
+
+@pytest.fixture(params=["bind", "sync"])
+def workspace(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def tools():
+    return lab.value("git-tools", "LAB_IMAGE_GIT_TOOLS")
+
+
+def project(user, config, manager):
+    contents, install = MANAGERS[manager]
+    repo = user.repo(config, {**contents, ".gitignore": "node_modules\n"}, approve=True)
+    packages = Path(lab.value("git-tools", "LAB_GIT_TOOLS"))
+    for package in packages.glob(f"{manager}*"):
+        shutil.copytree(package, repo / "node_modules" / package.name)
+    return repo, install
+
+
+def assert_hook_decides(session):
+    script = f"touch forbidden; git add forbidden; ! {COMMIT} && git rm -qf forbidden"
+    done = session.run("sh", "-c", f"{script} && touch fine && git add fine && {COMMIT}")
+    assert "spwn-env" not in done.stderr
+    assert session.user.git(session.worktree, "log", "--format=%s").split() == ["Inside", "Start"]
+
+
+@pytest.mark.parametrize("manager", MANAGERS)
+@pytest.mark.parametrize("where", ["host", "setup"])
+def test_a_hook_manager_runs_inside(user, spwn, tools, workspace, manager, where):
+    config = {"image": tools, "workspace": workspace}
+    config |= {"copy": ["node_modules"]} if manager != "pre-commit" else {}
+    config |= {"setup": {"run": MANAGERS[manager][1]}} if where == "setup" else {}
+    repo, install = project(user, config, manager)
+    if where == "host":
+        user.run("sh", "-c", install, cwd=repo)
+    hosts = user.git(repo, "config", "--list"), sorted((repo / ".git/hooks").iterdir())
+    session = spwn.create(repo)
+    assert "hook" not in session.created.output
+    assert_hook_decides(session)
+    assert hosts == (user.git(repo, "config", "--list"), sorted((repo / ".git/hooks").iterdir()))
+    if (manager, where) == ("husky", "host"):  # or the host's git would begin to run them there
+        assert not (session.worktree / ".husky/_").exists()
+
+
+@pytest.mark.parametrize(
+    ("manager", "workspace", "lacking"),
+    [
+        ("husky", "bind", "node"),
+        ("lefthook", "sync", "lefthook"),
+        ("pre-commit", "bind", "pre-commit"),
+    ],
+)
+def test_a_hook_that_cannot_run_is_named_and_stops_no_commit(
+    user, spwn, image, workspace, manager, lacking
+):
+    repo, install = project(user, {"image": image, "workspace": workspace}, manager)
+    user.run("sh", "-c", install, cwd=repo)
+    shutil.rmtree(repo / "node_modules", ignore_errors=True)
+    session = spwn.create(repo)
+    assert f"in this session, which lacks {lacking}." in session.created.output
+    assert lacking in session.run("sh", "-c", COMMIT).stderr
+
+
+def test_plain_hooks_follow_the_host(user, spwn, image, workspace):
+    repo = user.repo({"image": image, "workspace": workspace})
+    (user.bin / "bash").symlink_to("/bin/bash")
+    hooks = {
+        "pre-commit": f'#!{user.bin}/bash\n. "$(dirname "$0")/lib/check"\n',
+        "lib/check": f"{REFUSE}\n",
+        "commit-msg": "#!/usr/bin/env ruby\nexit 1\n",
+    }
+    write(repo / ".git/hooks", hooks)
+    session = spwn.create(repo)
+    assert "commit-msg hook in this session, which lacks ruby." in session.created.output
+    assert session.run("sh", "-c", f"touch forbidden; {COMMIT}", check=False).returncode == 1
+    done = session.run("sh", "-c", f"rm forbidden; {COMMIT}")
+    assert "skipped the commit-msg hook, because this session lacks ruby" in done.stderr
+
+    (repo / ".git/hooks/commit-msg").unlink()
+    write(repo / ".git/hooks", {"post-commit": "#!/bin/sh\necho later\n"})
+    assert session.run("sh", "-c", COMMIT).stderr == "later\n"
+    user.commit(session.worktree, {"tracked/pre-commit": "#!/bin/sh\necho tracked\n"})
+    user.git(repo, "config", "core.hooksPath", repo / "tracked")
+    assert session.run("sh", "-c", COMMIT).stderr == "tracked\n"
+
+
+@pytest.mark.parametrize("has_git_lfs", [True, False])
+def test_lfs(user, spwn, image, tools, workspace, has_git_lfs):
+    repo = user.repo({"image": tools if has_git_lfs else image, "workspace": workspace})
+    user.git(repo, "lfs", "install")
+    user.git(repo, "lfs", "track", "*.bin")
+    user.commit(repo, {"a.bin": "first\n"})
+    user.git(repo, "switch", "-qc", "other")
+    user.commit(repo, {"a.bin": "other\n"})
+    user.git(repo, "switch", "-q", "main")
+    session = spwn.create(repo)
+    assert ("lacks git-lfs" in session.created.output) != has_git_lfs
+
+    script = """set -e
+        cat a.bin; touch a.bin; git status --porcelain
+        git switch -q --detach other; cat a.bin; git switch -q -; cat a.bin
+        echo new >b.bin; git add b.bin; git commit -qam New
+        echo second >b.bin; git commit -qam Second; git rm -q b.bin; git commit -qm Gone"""
+    assert session.sh(script).split() == ["first", "other", "first"]
+    session.turn()
+    assert user.git(repo, "diff", "--name-only", "main", session.branch) == ""
+    assert hashlib.sha256(b"new\n").hexdigest() in user.git(repo, "show", f"{session.branch}~2")
+    user.git(repo, "merge", "-q", f"{session.branch}~2")
+    assert (repo / "b.bin").read_text() == "new\n"
+
+    user.commit(repo, {"c.bin": "later\n"})
+    assert session.sh("git merge -q --no-edit main; cat c.bin; git status --porcelain") == "later"
