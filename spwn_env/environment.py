@@ -51,6 +51,11 @@ class Feature(Part):
     def contribute(self, plan: Plan) -> None:
         """Add to the Plan, and make what that mounts. Also called before a restart."""
 
+    def inside_files(self) -> dict[str, str]:
+        """Texts by name, for the folder from which commands start. One in a subfolder is a
+        program, and "env.sh" is shell text to run before each command."""
+        return {}
+
     def created(self, plan: Plan) -> None:
         """A new environment runs, and commands can enter it."""
 
@@ -154,6 +159,7 @@ class Environment:
             "allow_list:AllowList": support.uses(spec, "network.allow"),
             "agents.provision:Agents": has_home,
             "comforts:Comforts": has_home,
+            "access.feature:Access": support.uses(spec, "access"),
             "setup_cache:SetupCache": support.uses(spec, "setup.inputs"),
             "host_builds:HostBuilds": sys.platform == "darwin" and binds_in_container,
         }

@@ -83,6 +83,7 @@ def _settings(spec: Spec) -> dict[str, Any]:
             if step.name != "setup"
         },
         "network": {} if spec.allow is None else {"allow": list(spec.allow)},
+        "access": plain(spec.access),
         "local": {"sandbox": True} if spec.sandbox else {},
         "ssh": plain(spec.ssh) or {},
         "kubernetes": plain(spec.kubernetes),

@@ -9,7 +9,10 @@ from typing import Any
 
 from spwn_env.cli import common
 from spwn_env.cli.status import SessionStatus, all_statuses
+from spwn_env.entry.supervisor import client
 from spwn_env.environment import Environment
+from spwn_env.features.access import urls
+from spwn_env.model.session import Session
 from spwn_env.util import output
 
 _HEADINGS = ("ID", "REPO", "PROVIDER", "STATUS", "BRANCH", "AGE", "CPU", "MEMORY")
@@ -48,7 +51,13 @@ def _entry(seen: SessionStatus) -> dict[str, Any]:
         "cpu_percent": used and used.cpu_percent,
         "memory_bytes": used and used.memory_bytes,
         "ports": record.ports if record else {},
+        "urls": _urls(seen.session) if record else {},
     }
+
+
+def _urls(session: Session) -> dict[str, str]:
+    is_supervised = session.found_ports.exists() and client.is_running(session)
+    return urls.of(session, is_supervised=is_supervised)
 
 
 def _row(entry: dict[str, Any], ids: list[str]) -> list[str]:
@@ -71,7 +80,8 @@ def _details(entry: dict[str, Any]) -> list[str]:
     """Lines that go under a session's row."""
     why = entry["why"] or ""
     trouble = [why] if "its service" in why else ["out of memory"] if "memory" in why else []
-    return [*trouble, *(f"{port}={url}" for port, url in entry["ports"].items())]
+    addresses = entry["urls"] | entry["ports"]
+    return [*trouble, *(f"{port}={url}" for port, url in addresses.items())]
 
 
 def _age(seconds: float) -> str:

@@ -10,7 +10,18 @@ from spwn_env.config.env_toml import IMAGE_SOURCES
 from spwn_env.config.layers import RepoLayer, Settings
 from spwn_env.errors import UsageError
 from spwn_env.model.repo import Repo
-from spwn_env.model.spec import Build, Cache, Frozen, Kubernetes, Limits, Mount, Spec, Ssh, Step
+from spwn_env.model.spec import (
+    Access,
+    Build,
+    Cache,
+    Frozen,
+    Kubernetes,
+    Limits,
+    Mount,
+    Spec,
+    Ssh,
+    Step,
+)
 from spwn_env.providers import support
 
 
@@ -116,6 +127,7 @@ def _spec(repo: Repo, settings: Settings) -> Spec:
         steps=_setup(settings),
         cache=_cache(settings),
         allow=_allow(settings),
+        access=Access(**settings.table("access")),
         sandbox=settings.get("local.sandbox", False),
         ssh=_ssh(settings, provider),
         kubernetes=Kubernetes(

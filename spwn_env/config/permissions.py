@@ -14,6 +14,16 @@ from spwn_env.model.repo import Repo
 from spwn_env.model.spec import Build, Command, Mount, Spec
 from spwn_env.providers import support
 
+_ACCESS = {
+    "git fetch": 'fetch from this repo\'s remotes as you (access.git = "fetch")',
+    "git push": 'fetch, push its own branches and sign commits as you (access.git = "push")',
+    "gh": "use GitHub as you, for this repo (access.gh)",
+    "ports": "reach port {} of this machine (access.ports)",
+    "mcp": "use your MCP server {}, which runs on this machine (access.mcp)",
+    "browser": "open web pages in your browser (access.browser)",
+    "api_keys": 'reach the agents\' APIs through this machine (access.api_keys = "proxy")',
+}
+
 
 def of_settings(repo: Repo, settings: Settings, spec: Spec) -> Iterator[str]:
     provider = support.of(spec)
@@ -39,6 +49,10 @@ def of_settings(repo: Repo, settings: Settings, spec: Spec) -> Iterator[str]:
     builds = list(build(repo, spec.build)) if spec.build else []
     if builds and (settings.from_repo("dockerfile") or settings.from_repo("context")):
         yield from builds
+    for key, value in spec.access.granted().items() if support.uses(spec, "access") else ():
+        if settings.from_repo(f"access.{key}"):
+            for each in value if isinstance(value, tuple) else [value]:
+                yield _ACCESS[f"git {each}" if key == "git" else key].format(each)
     yield from _loosened(settings, spec)
 
 
@@ -129,6 +143,8 @@ def _loosened(settings: Settings, spec: Spec) -> Iterator[str]:
         yield "turn off your sandbox"
     if spec.workspace == "bind" and overridden("workspace") == "sync":
         yield 'mount the worktree, in place of your workspace = "sync"'
+    if spec.access.api_keys == "pass" and overridden("access.api_keys") == "proxy":
+        yield 'read your API keys, in place of your access.api_keys = "proxy"'
     own = overridden("provider")
     if not provider.permission and isinstance(own, str) and support.TABLE[own].is_remote:
         yield f'run the session in Docker, in place of your provider = "{own}"'

@@ -91,10 +91,15 @@ def inside_scripts(environment: Environment, *, run_dir: str, **values: str) -> 
     env |= {a.folder_variable: ours[a.folder_variable] for a in AGENTS if a.folder_variable in ours}
     values["memory_remedy"] = provider.memory_remedy()
     named = scripts.assignments(**{f"spwn_{name}": value for name, value in values.items()})
-    return {
+    texts: dict[str, str] = {}
+    start = f"{named}{exports(env)}\n"
+    for feature in environment.features:
+        texts |= feature.inside_files()
+        start += texts.pop("env.sh", "")
+    return texts | {
         "inside.sh": scripts.source("inside/inside.sh"),
         "reap.sh": scripts.source("inside/reap.sh"),
-        "env.sh": f"{named}{exports(env)}\n",
+        "env.sh": start,
     }
 
 

@@ -46,6 +46,8 @@ class Session:
     step_launcher = _File("enter-step")  # enters whether or not setup has finished
     record_path = _File("record.json")
     log = _File("log")  # build and setup output, for `spwn-env logs`
+    access_log = _File("access.log")  # each use of a grant, and each refusal
+    found_ports = _File("keeper/ports.json")  # a port that listens inside -> its port here
     notices = _File("notices")  # what nobody has been told yet
     run_dir = _File("run")  # one file per running command; the session can write here
     panes_dir = _File("panes")  # one pipe per open pane
@@ -95,6 +97,12 @@ class Session:
         """A DNS label for engine objects, which no other user's or session's can equal."""
         readable = re.sub("[^a-z0-9]+", "-", self.id.lower())[:36].strip("-") or "session"
         return f"spwn-env-{readable}-{files.digest(self.owner, self.folder.name)[:8]}"
+
+    @property
+    def host_name(self) -> str:
+        """Of its URLs. Browsers take it for the loopback, and keep its cookies apart."""
+        readable = self.name.removeprefix("spwn-env-")[:-9]
+        return f"{readable[:8].strip('-')}-{self.name[-6:]}.localhost"
 
     @property
     def owner(self) -> str:
@@ -182,11 +190,15 @@ class Session:
             files.write_atomically(self.launcher, content, 0o700)
 
     def install_scripts(self, texts: Mapping[str, str]) -> None:
-        """Write files, by name, where a command that shares our folders starts from."""
+        """Write files, by name, where a command that shares our folders starts from.
+        Those in a subfolder are programs."""
         for folder in (self.scripts_dir, self.run_dir, self.panes_dir):
             files.private_dir(folder)
         for name, text in texts.items():
-            files.write_atomically(self.scripts_dir / name, text, 0o644)
+            path, is_program = self.scripts_dir / name, "/" in name
+            if is_program:
+                path.parent.mkdir(0o755, exist_ok=True)
+            files.write_atomically(path, text, 0o755 if is_program else 0o644)
 
     def note_failure(self, name: str, error: SpwnEnvError) -> None:
         self.state.failures[name] = error.cause, error.remedy

@@ -125,6 +125,22 @@ class Kubernetes(Frozen, frozen=True):
     disk: int | None = None  # bytes
 
 
+class Access(Frozen, frozen=True):
+    """What the session may use of the user's machine."""
+
+    git: Literal["none", "fetch", "push"] = "none"
+    gh: bool = False
+    ports: tuple[int, ...] = ()
+    mcp: tuple[str, ...] = ()
+    browser: bool = False
+    api_keys: Literal["pass", "proxy"] = "pass"
+
+    def granted(self) -> dict[str, Any]:
+        """The keys that differ from their defaults."""
+        nothing = structs.asdict(Access())
+        return {key: value for key, value in structs.asdict(self).items() if value != nothing[key]}
+
+
 class Spec(Frozen, frozen=True):
     """Host paths are absolute. With neither `image`, `build` nor a main service, the image is
     the default one. A mount's target may start with `~/`, the home folder inside."""
@@ -168,6 +184,7 @@ class Spec(Frozen, frozen=True):
     working_dir: str | None = None  # of that command
     edition: int = 0  # of the devcontainer and Compose readers; see config/upgrade.py
     platform: str | None = None  # such as "linux/amd64"
+    access: Access = Access()
     asks: tuple[str, ...] = ()  # what the repo's config asks of the host, a line each
 
     @property

@@ -29,6 +29,8 @@ SETTINGS = {
     "services": Setting("run", lambda spec: spec.services),
     "setup.inputs": Setting("cache by", lambda spec: spec.cache),
     "network.allow": Setting("enforce", lambda spec: spec.allow is not None),
+    "access": Setting("grant", lambda spec: spec.access.granted()),
+    "access.api_keys": Setting("enforce", lambda spec: spec.access.api_keys == "proxy"),
     "limits.memory": Setting("enforce", lambda spec: spec.limits.memory),
     "limits.cpus": Setting("enforce", lambda spec: spec.limits.cpus),
     "limits.pids": Setting("enforce", lambda spec: spec.limits.pids),
@@ -63,8 +65,8 @@ _LIMITS = ("network.allow", "limits.memory", "limits.cpus")
 _docker = Support("docker.provider:DockerProvider", (), {"local.sandbox": _LOCAL}, ssh="optional")
 _local = Support(
     "process.local:LocalProvider",
-    (*_OF_AN_ENGINE, "mounts", "ports"),
-    dict.fromkeys([*_LIMITS, "limits.pids", "workspace"], _DOCKER),
+    (*_OF_AN_ENGINE, "mounts", "ports", "access"),
+    dict.fromkeys([*_LIMITS, "limits.pids", "workspace", "access.api_keys"], _DOCKER),
     has_container=False,
     isolates=False,
     permission="run the session on this machine, with no container",

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from spwn_env.errors import Lost, SpwnEnvError, Unreachable, UsageError
 from spwn_env.features import secrets
+from spwn_env.features.access.inside import PROCESS
 from spwn_env.model.finding import Finding
 from spwn_env.model.plan import Plan
 from spwn_env.model.record import Endpoint, Image, RemotePaths
@@ -198,7 +199,8 @@ class DockerProvider(BindProvider, SyncProvider):
 
     def is_idle(self) -> bool:
         """Nothing runs but init, and the main process's shell and sleep."""
-        return sum(container.RELAY not in line for line in self._container.processes()) <= 3
+        lines = self._container.processes()
+        return sum(container.RELAY not in line and PROCESS not in line for line in lines) <= 3
 
     def share_secrets(self) -> None:
         """The copy is in the container's config, so it cannot be renewed."""

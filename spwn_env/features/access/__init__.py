@@ -1,0 +1,8 @@
+"""What a session may use of the user's machine: `[access]` in the config, and docs/access.md.
+
+Each key is a Grant, whose handlers run in the session's supervisor. The session calls them over
+one channel, which runs over the provider's own exec.
+"""
+
+# A key -> a module here, and its subclass of Grant.
+GRANTS: dict[str, str] = {}

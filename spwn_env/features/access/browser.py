@@ -1,0 +1,135 @@
+"""`access.browser`: open a web page on the host, and lead a login's callback back inside."""
+
+import os
+import re
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from spwn_env.environment import Environment
+from spwn_env.features.access.grant import Grant
+from spwn_env.util import process
+
+if TYPE_CHECKING:
+    from socket import socket
+
+    from spwn_env.features.access.calls import Command
+
+_NAMES = ("xdg-open", "sensible-browser", "x-www-browser")
+_MOST_IN_A_MINUTE = 10
+_MOST_CALLBACKS, _CALLBACK_SECONDS = 4, 600
+_LOOPBACK = r"https?://(?:localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1?\]):([0-9]{1,5})(?![^/?#])"
+# A pane's variables may lack these, and it may be a pane that starts the supervisor.
+_DESKTOP = (
+    *("BROWSER", "DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "DBUS_SESSION_BUS_ADDRESS"),
+    *("XDG_CURRENT_DESKTOP", "XDG_RUNTIME_DIR"),
+)
+
+
+class Browser(Grant):
+    def __init__(self, environment: Environment) -> None:
+        super().__init__(environment)
+        self._opened: deque[float] = deque(maxlen=_MOST_IN_A_MINUTE)
+        self._callbacks: set[int] = set()
+
+    def refresh(self) -> None:
+        self.remember(_DESKTOP)
+
+    def variables(self) -> dict[str, str]:
+        return {"BROWSER": self.inside.command(_NAMES[0])}
+
+    def commands(self) -> "dict[str, Callable[[Command], int]]":
+        return dict.fromkeys(_NAMES, self._open)
+
+    def briefing(self) -> str:
+        return "`xdg-open URL` opens a web page in the user's browser."
+
+    def _open(self, command: "Command") -> int:
+        import subprocess
+        from urllib.parse import parse_qsl
+
+        from spwn_env.features.access.calls import Refused
+
+        url = command.args[0] if len(command.args) == 1 else ""
+        if not (re.fullmatch(r"(?i)https?://[^\s/\\]\S{0,8000}", url) and url.isprintable()):
+            raise Refused(f"Only one http(s) link can be opened, not {' '.join(command.args)!r}.")
+        if len(self._opened) == _MOST_IN_A_MINUTE and time.monotonic() < self._opened[0] + 60:
+            raise Refused(f"At most {_MOST_IN_A_MINUTE} links are opened in a minute.")
+        self._opened.append(time.monotonic())
+        url = self._as_seen_from_here(url)
+        for name, value in parse_qsl(url.partition("?")[2].partition("#")[0])[:50]:
+            if re.search("(?i)redirect|callback", name) and (back := re.match(_LOOPBACK, value)):
+                self._lead_back(command, int(back[1]))
+                break
+        command.log(f"opened {re.split('[?#]', url)[0]}")  # the rest may be a secret
+        env, quiet = self.host_variables(), subprocess.DEVNULL
+        browser = subprocess.Popen(
+            _opener(url, env.get("BROWSER", "")),
+            stdin=quiet,
+            stdout=quiet,
+            stderr=quiet,
+            env=env,
+            cwd="/",
+            start_new_session=True,  # it must outlive the supervisor
+        )
+        with suppress(subprocess.TimeoutExpired):  # some stay for as long as their window
+            return int(browser.wait(2) != 0)
+        return 0
+
+    def _as_seen_from_here(self, url: str) -> str:
+        """The session's localhost is not ours."""
+        from spwn_env.features.access import urls
+        from spwn_env.features.access.calls import Refused
+
+        found = re.match(_LOOPBACK, url)
+        if not found or self.inside.shares_our_loopback or int(found[1]) in self.spec.access.ports:
+            return url
+        for _ in range(30):
+            if own := urls.of(self.session, is_supervised=True).get(found[1]):
+                return url.partition(":")[0] + own.removeprefix("http") + url[found.end() :]
+            time.sleep(0.1)
+        raise Refused(f"Nothing in the session listens on port {found[1]}.")
+
+    def _lead_back(self, command: "Command", port: int) -> None:
+        """The login's server has registered this very port."""
+        from spwn_env.features.access import urls
+
+        if self.inside.shares_our_loopback or not 1024 <= port < 65536:
+            return
+        if port in self._callbacks:
+            return
+        if len(self._callbacks) < _MOST_CALLBACKS and (listener := urls.listen(port)):
+            command.log(f"port {port} leads inside, for a login")
+            self._callbacks.add(port)
+            command.call.channel.forward(listener, port)
+            threading.Thread(target=self._take_back, args=[command, port, listener]).start()
+        else:
+            said = f"Port {port} is taken on the user's machine, so the login cannot come back."
+            command.log(f"failed: {said}")
+            command.write_error(f"spwn-env: {said}\n".encode())
+
+    def _take_back(self, command: "Command", port: int, listener: "socket") -> None:
+        """Once the login has ended: the user may want the port for one of their own."""
+        from spwn_env.features.access import urls
+
+        deadline = time.monotonic() + _CALLBACK_SECONDS
+        time.sleep(5)
+        while str(port) in urls.of(self.session, is_supervised=True):
+            if time.monotonic() > deadline or listener.fileno() < 0:
+                break
+            time.sleep(1)
+        command.call.channel.withdraw(listener)
+        self._callbacks.remove(port)
+
+
+def _opener(url: str, chosen: str) -> list[str]:
+    import shlex
+
+    if words := shlex.split(chosen.partition(os.pathsep)[0]):
+        return [word.replace("%s", url) for word in words] if "%s" in chosen else [*words, url]
+    name = "open" if sys.platform == "darwin" else "xdg-open"
+    return [process.require(name, "On the user's machine, set BROWSER and run `spwn-env up`."), url]

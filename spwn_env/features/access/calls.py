@@ -1,0 +1,189 @@
+"""What a grant's handler is given: a connection from inside, or a stub's arguments and streams."""
+
+import io
+import os
+import signal
+import socket
+import struct
+import subprocess
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from spwn_env.errors import SpwnEnvError
+from spwn_env.features.access.channel import Channel, Flow
+from spwn_env.model.session import Session
+from spwn_env.util import logs, output
+
+# Between scripts/inside/call.pl and us, a message is a kind, a length, and that many bytes.
+_HEADER = struct.Struct("!BI")
+_INPUT, _OUTPUT, _ERROR, _EXIT, _ARGUMENTS = range(5)
+_LONGEST_MESSAGE = 1 << 20
+_LONGEST_LINE = 500
+_CHUNK = 1 << 16
+
+
+class Refused(SpwnEnvError):
+    """`line` is what would allow it, under [access]."""
+
+    def __init__(self, why: str, line: str = "") -> None:
+        where = "under [access] in .spwn/env.local.toml, and run `spwn-env up`"
+        super().__init__(why, line and f"To allow it, the user can add `{line}` {where}.")
+
+    def __str__(self) -> str:
+        return super().__str__().strip()
+
+
+def log(session: Session, key: str, text: str) -> None:
+    """`spwn-env logs` shows it."""
+    line = " ".join(output.harmless(text).split())[:_LONGEST_LINE]
+    with suppress(OSError):
+        logs.append(session.access_log, f"{time.strftime('%F %T')} {key}: {line}\n".encode())
+
+
+class Call:
+    """One connection from inside."""
+
+    def __init__(self, session: Session, key: str, channel: Channel, flow: Flow) -> None:
+        self.session, self.key, self.channel, self._flow = session, key, channel, flow
+        self._is_joined = False
+        self._stream: socket.socket | None = None
+
+    @property
+    def stream(self) -> socket.socket:
+        if not self._stream:
+            self._stream, far = socket.socketpair()
+            self.join(far)
+        return self._stream
+
+    def join(self, own: socket.socket) -> None:
+        """In place of `stream`: hand over a connected socket, to be relayed."""
+        self._is_joined = True
+        self.channel.join(self._flow, own)
+
+    def log(self, text: str) -> None:
+        log(self.session, self.key, text)
+
+    def refuse(self, why: str, line: str = "") -> str:
+        """Log it, and return what to tell the agent."""
+        self.log(f"refused: {why}")
+        return f"spwn-env: {Refused(why, line)}"
+
+    def close(self) -> None:
+        if self._stream:
+            with suppress(OSError):
+                self._stream.shutdown(socket.SHUT_RDWR)  # a thread may still be reading it
+            self._stream.close()
+        elif not self._is_joined:
+            self.channel.join(self._flow, None)
+
+
+class Command:
+    """One run of a stub. With no `name`, it only asks whether the channel works."""
+
+    def __init__(self, call: Call) -> None:
+        self.call, self.log = call, call.log
+        self._writing = threading.Lock()
+        kind, content = self._receive()
+        words = [os.fsdecode(word) for word in content.split(b"\0")]
+        if kind != _ARGUMENTS or len(words) < 2:
+            raise ConnectionAbortedError
+        self.cwd, self.name, *self.args = words
+        self.stdin = io.BufferedReader(_Input(self))
+
+    def write(self, data: bytes) -> None:
+        self._send(_OUTPUT, data)
+
+    def write_error(self, data: bytes) -> None:
+        self._send(_ERROR, data)
+
+    def exit(self, code: int) -> None:
+        self._send(_EXIT, b"%d" % code)
+
+    def run(
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str] | None = None,
+        cwd: str | Path | None = None,
+        stdin: bool | bytes = True,
+    ) -> int:
+        """Run a program here with the stub's streams, and end it if the stub goes away.
+
+        `stdin` may be bytes to give it in place of the stub's input. It stays in the supervisor's
+        process group, which ends with the supervisor.
+        """
+        pipe = subprocess.PIPE
+        child = subprocess.Popen(
+            argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env, cwd=cwd or "/", bufsize=0
+        )
+        threading.Thread(target=self._feed, args=[child, stdin]).start()
+        errors = threading.Thread(target=self._pass_on, args=[child.stderr, _ERROR])
+        errors.start()
+        assert child.stdout
+        self._pass_on(child.stdout, _OUTPUT)
+        code = child.wait()
+        errors.join(2)  # what it left running, such as an SSH master, may hold that
+        return code if code >= 0 else 128 - code
+
+    def _feed(self, child: subprocess.Popen[bytes], stdin: bool | bytes) -> None:
+        assert child.stdin
+        with suppress(OSError), io.BufferedWriter(child.stdin) as sink:
+            sink.write(stdin if isinstance(stdin, bytes) else b"")
+            while stdin is True and (chunk := self.stdin.read1(_CHUNK)):
+                sink.write(chunk)
+                sink.flush()
+        with suppress(OSError):
+            while True:
+                self._receive()
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(1)
+            child.send_signal(number)
+
+    def _pass_on(self, source: IO[bytes], kind: int) -> None:
+        with suppress(OSError), source:
+            while chunk := source.read(_CHUNK):
+                self._send(kind, chunk)
+
+    def _send(self, kind: int, content: bytes) -> None:
+        with self._writing:
+            self.call.stream.sendall(_HEADER.pack(kind, len(content)) + content)
+
+    def _receive(self) -> tuple[int, bytes]:
+        kind, size = _HEADER.unpack(self._exactly(_HEADER.size))
+        if size > _LONGEST_MESSAGE:
+            raise ConnectionAbortedError
+        return kind, self._exactly(size)
+
+    def _exactly(self, size: int) -> bytes:
+        content = b""
+        while len(content) < size:
+            if not (chunk := self.call.stream.recv(size - len(content))):
+                raise ConnectionAbortedError
+            content += chunk
+        return content
+
+
+class _Input(io.RawIOBase):
+    """The stub leaves its input alone until we ask: it may be a terminal, or a script's own."""
+
+    def __init__(self, command: Command) -> None:
+        self._command, self._unread = command, memoryview(b"")
+        self._has_asked = self._has_ended = False
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._has_asked:
+            self._has_asked = True
+            self._command._send(_INPUT, b"")
+        if not (self._unread or self._has_ended):
+            self._unread = memoryview(self._command._receive()[1])
+            self._has_ended = not self._unread
+        count = min(len(buffer), len(self._unread))
+        buffer[:count], self._unread = self._unread[:count], self._unread[count:]
+        return count

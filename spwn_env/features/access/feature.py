@@ -1,0 +1,88 @@
+"""Giving an environment its end of the grants: stubs, variables and git config."""
+
+from functools import cached_property
+from shlex import join, quote
+
+from spwn_env import scripts
+from spwn_env.environment import Environment, Feature
+from spwn_env.errors import UsageError
+from spwn_env.features.access.grant import Grant, grants_of
+from spwn_env.features.access.inside import COMMANDS, Inside
+from spwn_env.model.plan import Plan
+from spwn_env.providers import support
+from spwn_env.util import process
+
+URL_COMMAND = "spwn-env-url"
+
+
+class Access(Feature):
+    _is_for_setup = False
+
+    def check(self) -> None:
+        for grant in self._grants:
+            grant.check()
+
+    def prepare(self) -> None:
+        if self._grants and not self._perl:
+            raise UsageError(
+                "`[access]` needs perl in the environment, which has none.",
+                "Install it in the image (Alpine: `apk add perl`), or take `[access]` out.",
+            )
+
+    def contribute(self, plan: Plan) -> None:
+        self._is_for_setup = plan.for_setup
+
+    def created(self, plan: Plan) -> None:
+        self.refresh()
+
+    def refresh(self) -> None:
+        for grant in self._grants:
+            grant.refresh()
+
+    def inside_files(self) -> dict[str, str]:
+        """Nothing for a cached setup, whose files all sessions will share."""
+        if self._is_for_setup or not has_channel(self.environment) or not (perl := self._perl):
+            return {}
+        inside = Inside(self.session)
+        call = join([perl, inside.file("call.pl"), inside.socket(COMMANDS)])
+        call = f"PERL_BADLANG=0 PERL5OPT= PERL_UNICODE=0 exec {call}"
+
+        def stub(name: str) -> str:
+            return f'#!/bin/sh\n{call} {quote(name)} "$@"\n'
+
+        texts = {"call.pl": scripts.source("inside/call.pl")}
+        # With no grant, the second says how to get one. The image's own comes first.
+        texts |= {f"fallback/{name}": stub(name) for name in (URL_COMMAND, "xdg-open")}
+        lines = [f"spwn_path_suffix=$spwn_path_suffix:{quote(inside.file('fallback'))}"]
+        for grant in self._grants:
+            texts |= {f"bin/{name}": stub(name) for name in grant.commands()} | grant.files()
+            lines.append(scripts.exports(grant.variables()))
+        if settings := [each for grant in self._grants for each in grant.git_config()]:
+            # GIT_CONFIG_COUNT is the host's to set, and spwn does.
+            words = ("'" + f"{key}={value}".replace("'", r"'\''") + "'" for key, value in settings)
+            lines.append(_added("GIT_CONFIG_PARAMETERS", " ", " ".join(words)))
+        if self._grants:
+            lines.append(_added("SPWN_ENV_PATH_FIRST", ":", inside.file("bin")))
+            lines.append(f"({call}) </dev/null")
+        return texts | {"env.sh": "".join(f"{line}\n" for line in lines)}
+
+    @cached_property
+    def _grants(self) -> list[Grant]:
+        return list(grants_of(self.environment).values())
+
+    @property
+    def _perl(self) -> str | None:
+        if self.spec.provider == "local":
+            return process.find("perl")
+        return self.provider.system().programs.get("perl")
+
+
+def has_channel(environment: Environment) -> bool:
+    """For its grants, or else for the URLs of its servers, which this machine's have already."""
+    spec, image = environment.spec, environment.session.state.image
+    has_perl = not image or "perl" in image.system.programs
+    return support.uses(spec, "access") or (has_perl and spec.provider != "local")
+
+
+def _added(variable: str, separator: str, text: str) -> str:
+    return f'export {variable}="${{{variable}:+${variable}{separator}}}"{quote(text)}'

@@ -1,0 +1,78 @@
+"""What a key of `[access]` is made of."""
+
+from collections.abc import Callable, Iterable
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from spwn_env.environment import Environment, Part
+from spwn_env.errors import UsageError
+from spwn_env.features import secrets
+from spwn_env.features.access import GRANTS
+from spwn_env.features.access.inside import Inside
+from spwn_env.providers import support
+
+if TYPE_CHECKING:
+    from spwn_env.features.access.calls import Call, Command
+
+
+class Grant(Part):
+    """Handlers run in the supervisor, each call in a thread. They trust nothing that they read."""
+
+    def __init__(self, environment: Environment) -> None:
+        super().__init__(environment)
+        self.inside = Inside(self.session)
+
+    def check(self) -> None:
+        """Raise what could not be honoured. Nothing has been made or destroyed."""
+
+    def refresh(self) -> None:
+        """At each `up`, with its variables: be quick."""
+
+    def variables(self) -> dict[str, str]:
+        """For every command inside. They are written down, so none may be a secret."""
+        return {}
+
+    def git_config(self) -> list[tuple[str, str]]:
+        """For every repo inside, over its own."""
+        return []
+
+    def files(self) -> dict[str, str]:
+        """Texts by name, at `inside.file(name)`. Those in bin/ are programs, first on PATH."""
+        return {}
+
+    def commands(self) -> "dict[str, Callable[[Command], int]]":
+        """Each name is a program first on PATH, whose arguments and streams come here."""
+        return {}
+
+    def sockets(self) -> "dict[str, Callable[[Call], None]]":
+        """Each name listens at `inside.socket(name)`."""
+        return {}
+
+    def ports(self) -> "dict[int, Callable[[Call], None]]":
+        """Each listens on localhost inside, for the session's user alone."""
+        return {}
+
+    def briefing(self) -> str:
+        """A sentence that tells the agent what it can do."""
+        return ""
+
+    def remember(self, names: Iterable[str]) -> None:
+        """For `refresh`: keep these variables for `host_variables`. They do not go inside."""
+        secrets.remember(self.session, replace(self.spec, host_names=tuple(names)))
+
+    def host_variables(self) -> dict[str, str]:
+        """The supervisor's own, which may be only a pane's, and those that were kept."""
+        return secrets.known(self.session, self.spec)
+
+
+def grants_of(environment: Environment) -> dict[str, Grant]:
+    """By key."""
+    spec, grants = environment.spec, {}
+    for key in spec.access.granted() if support.uses(spec, "access") else ():
+        if key not in GRANTS:
+            raise UsageError(f"This spwn-env cannot grant `access.{key}`.", "Take it out.")
+        module, _, name = GRANTS[key].partition(":")
+        grants[key] = getattr(import_module(f"{__package__}.{module}"), name)(environment)
+    return grants
