@@ -159,7 +159,7 @@ class Environment:
             "allow_list:AllowList": support.uses(spec, "network.allow"),
             "agents.provision:Agents": has_home,
             "comforts:Comforts": has_home,
-            "access.feature:Access": support.uses(spec, "access"),
+            "access.feature:Access": has_home,
             "setup_cache:SetupCache": support.uses(spec, "setup.inputs"),
             "host_builds:HostBuilds": sys.platform == "darwin" and binds_in_container,
         }

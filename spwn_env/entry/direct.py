@@ -5,8 +5,10 @@ from contextlib import AbstractContextManager, nullcontext
 from spwn_env.entry import launcher
 from spwn_env.environment import Entry
 from spwn_env.features import secrets
+from spwn_env.features.access import feature
 from spwn_env.features.agents import login
 from spwn_env.model.session import BIN_INSIDE, RUN_INSIDE
+from spwn_env.providers import support
 from spwn_env.providers.base import BindProvider
 
 
@@ -36,7 +38,7 @@ class DirectEntry(Entry):
             values=str(secrets.script_path(self.session)),
             needs_no_repair=" &&\n".join(conditions) or ":",
             in_step=str(self.session.in_step) if self.session.state.has_private_git else "",
-            is_supervised="yes" if self.session.state.has_private_git else "",
+            is_supervised="yes" if self._is_supervised else "",
             login_is_shared=login.shell_test() if isolates else ":",
             has_agent_folders="yes" if isolates else "",
             **variables,
@@ -50,9 +52,16 @@ class DirectEntry(Entry):
         return client.paused(self.session, for_good=for_good)
 
     def resume(self) -> None:
-        """A pane that needs a supervisor starts one."""
-        if self.session.supervisor_dir.exists():
+        """A pane that needs a supervisor starts one. A grant is there from the first step on."""
+        has_grants = support.uses(self.spec, "access")
+        if has_grants or self.session.supervisor_dir.exists():
             from spwn_env.entry.supervisor import client
 
             if client.is_outdated(self.session):
                 client.stop(self.session)
+            if has_grants:
+                client.start(self.session)
+
+    @property
+    def _is_supervised(self) -> bool:
+        return self.session.state.has_private_git or feature.has_channel(self.session)

@@ -1,5 +1,6 @@
 """Entering where the environment has a copy of the files: the supervisor syncs around a command."""
 
+import os
 import socket
 import time
 from contextlib import AbstractContextManager
@@ -36,11 +37,7 @@ class SupervisedEntry(Entry):
             path_suffix=":".join(folders),
         )
         with Shell(self.provider.transport) as shell:
-            shell.run(
-                f"umask 077; {scripts.assignments(root=paths.root)}"
-                'mkdir -p "$root/scripts" "$root/run"; cd "$root/scripts"\n'
-                + "".join(f"printf %s {quote(t)} >new; mv -f new {n}\n" for n, t in texts.items())
-            )
+            shell.run(f"umask 077; {scripts.assignments(root=paths.root)}{_installing(texts)}")
 
     def launcher(self) -> str:
         transport = self.provider.transport
@@ -79,6 +76,20 @@ class SupervisedEntry(Entry):
                     output.warn(f"Port {name} is not forwarded yet. {log} may say why.")
                     break
                 time.sleep(0.02)
+
+
+def _installing(texts: dict[str, str]) -> str:
+    """Shell text that replaces each file at once, and env.sh last, with few processes."""
+    folders: dict[str, list[str]] = {}
+    for name in texts:
+        folders.setdefault(os.path.dirname(name), []).append(quote(f"new/{name}"))
+    plain = folders.pop("")
+    made = (f'"$root/scripts/"{quote(new + name)}' for name in folders for new in ("", "new/"))
+    lines = [f'mkdir -p "$root/run" "$root/scripts/new" {" ".join(made)}; cd "$root/scripts"']
+    lines += (f"printf %s {quote(text)} >{quote(f'new/{name}')}" for name, text in texts.items())
+    lines += ["chmod 700 new/*/*"] if folders else []
+    lines += (f"mv -f {' '.join(names)} {quote(folder)}" for folder, names in folders.items())
+    return "\n".join([*lines, f"mv -f {' '.join(plain)} ."])
 
 
 def _listens(port: int) -> bool:

@@ -20,6 +20,7 @@ from spwn_env.entry.supervisor import starter
 from spwn_env.entry.supervisor.duty import Duty
 from spwn_env.environment import Environment
 from spwn_env.errors import FAILURES, explain
+from spwn_env.features.access.feature import has_channel
 from spwn_env.model.session import Session
 from spwn_env.util import files
 
@@ -31,12 +32,19 @@ def duties(environment: Environment) -> Iterator[Duty]:
         from spwn_env.entry.supervisor.commands import SyncedCommands
 
         yield SyncedCommands(environment)
-    elif environment.session.state.has_private_git:
+    elif environment.support.workspace == "bind":
         from spwn_env.entry.supervisor.carry_loop import CarryLoop
         from spwn_env.entry.supervisor.lasting_panes import LastingPanes
 
         yield (panes := LastingPanes(environment.session))
-        yield CarryLoop(environment, panes)
+        if environment.session.state.has_private_git:
+            yield CarryLoop(environment, panes)
+    else:
+        return
+    if has_channel(environment.session):
+        from spwn_env.entry.supervisor.channel_loop import ChannelLoop
+
+        yield ChannelLoop(environment)
 
 
 def serve(session_folder: Path, reply: Callable[[str], None]) -> None:

@@ -25,7 +25,7 @@ READY = "ready"
 _SECONDS = 60
 _INHERITED = ("LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH")  # what Python reads as it starts
 _SHARED_MODULES = """entry.supervisor.commands entry.supervisor.carry_loop
-    entry.supervised entry.direct
+    entry.supervisor.channel_loop entry.supervised entry.direct
     workspaces.sync.workspace workspaces.bind.workspace workspaces.bind.carrying
     features.agents.provision transports.docker_stream"""
 

@@ -5,4 +5,7 @@ one channel, which runs over the provider's own exec.
 """
 
 # A key -> a module here, and its subclass of Grant.
-GRANTS: dict[str, str] = {}
+GRANTS = {
+    "ports": "ports:Ports",
+    "browser": "browser:Browser",
+}

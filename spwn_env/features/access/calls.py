@@ -8,7 +8,7 @@ import struct
 import subprocess
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -108,31 +108,35 @@ class Command:
         argv: Sequence[str],
         env: Mapping[str, str] | None = None,
         cwd: str | Path | None = None,
-        stdin: bool | bytes = True,
+        stdin: bool | bytes | Iterator[bytes] = True,
+        on_error: Callable[[bytes], None] | None = None,
     ) -> int:
         """Run a program here with the stub's streams, and end it if the stub goes away.
 
-        `stdin` may be bytes to give it in place of the stub's input. It stays in the supervisor's
-        process group, which ends with the supervisor.
+        `stdin` may be what to give it in place of the stub's input, and `on_error` takes its error
+        output. It stays in the supervisor's process group, which ends with the supervisor.
         """
         pipe = subprocess.PIPE
         child = subprocess.Popen(
             argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env, cwd=cwd or "/", bufsize=0
         )
         threading.Thread(target=self._feed, args=[child, stdin]).start()
-        errors = threading.Thread(target=self._pass_on, args=[child.stderr, _ERROR])
+        errors = threading.Thread(
+            target=self._pass_on, args=[child.stderr, on_error or self.write_error]
+        )
         errors.start()
         assert child.stdout
-        self._pass_on(child.stdout, _OUTPUT)
+        self._pass_on(child.stdout, self.write)
         code = child.wait()
         errors.join(2)  # what it left running, such as an SSH master, may hold that
         return code if code >= 0 else 128 - code
 
-    def _feed(self, child: subprocess.Popen[bytes], stdin: bool | bytes) -> None:
+    def _feed(self, child: subprocess.Popen[bytes], stdin: bool | bytes | Iterator[bytes]) -> None:
         assert child.stdin
+        if stdin is True:
+            stdin = iter(lambda: self.stdin.read1(_CHUNK), b"")
         with suppress(OSError), io.BufferedWriter(child.stdin) as sink:
-            sink.write(stdin if isinstance(stdin, bytes) else b"")
-            while stdin is True and (chunk := self.stdin.read1(_CHUNK)):
+            for chunk in [stdin] if isinstance(stdin, bytes) else stdin or ():
                 sink.write(chunk)
                 sink.flush()
         with suppress(OSError):
@@ -143,10 +147,10 @@ class Command:
                 child.wait(1)
             child.send_signal(number)
 
-    def _pass_on(self, source: IO[bytes], kind: int) -> None:
+    def _pass_on(self, source: IO[bytes], sink: Callable[[bytes], None]) -> None:
         with suppress(OSError), source:
             while chunk := source.read(_CHUNK):
-                self._send(kind, chunk)
+                sink(chunk)
 
     def _send(self, kind: int, content: bytes) -> None:
         with self._writing:

@@ -4,11 +4,12 @@ from functools import cached_property
 from shlex import join, quote
 
 from spwn_env import scripts
-from spwn_env.environment import Environment, Feature
+from spwn_env.environment import Feature
 from spwn_env.errors import UsageError
 from spwn_env.features.access.grant import Grant, grants_of
 from spwn_env.features.access.inside import COMMANDS, Inside
 from spwn_env.model.plan import Plan
+from spwn_env.model.session import Session
 from spwn_env.providers import support
 from spwn_env.util import process
 
@@ -41,7 +42,7 @@ class Access(Feature):
 
     def inside_files(self) -> dict[str, str]:
         """Nothing for a cached setup, whose files all sessions will share."""
-        if self._is_for_setup or not has_channel(self.environment) or not (perl := self._perl):
+        if self._is_for_setup or not has_channel(self.session) or not (perl := self._perl):
             return {}
         inside = Inside(self.session)
         call = join([perl, inside.file("call.pl"), inside.socket(COMMANDS)])
@@ -77,9 +78,9 @@ class Access(Feature):
         return self.provider.system().programs.get("perl")
 
 
-def has_channel(environment: Environment) -> bool:
+def has_channel(session: Session) -> bool:
     """For its grants, or else for the URLs of its servers, which this machine's have already."""
-    spec, image = environment.spec, environment.session.state.image
+    spec, image = session.spec, session.state.image
     has_perl = not image or "perl" in image.system.programs
     return support.uses(spec, "access") or (has_perl and spec.provider != "local")
 
