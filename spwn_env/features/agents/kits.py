@@ -131,10 +131,12 @@ def _about_the_network(kit: Kit, spec: Spec) -> Iterator[Note]:
         for key, url in re.findall(rb"""(\w*base_?url)"?\s*[=:]\s*["']([^"']+)""", content, re.I):
             addresses.setdefault(key.decode(), os.fsdecode(url))
     for name, address in addresses.items():
-        if variables.is_loopback(address):
+        port = re.search(r":(\d+)(/|$)", address)
+        is_granted = port and int(port[1]) in spec.access.ports
+        if variables.is_loopback(address) and not is_granted and spec.access.api_keys == "pass":
             yield Note(
                 f"{agent.title}'s {name} is on your loopback, which the session cannot reach.",
-                f"Give {name} an address of this machine that containers can reach.",
+                "Add its port to `ports` under [access] in .spwn/env.local.toml.",
             )
     proxy = next((name for name in variables.PROXIES if os.environ.get(name)), None)
     if proxy and variables.is_loopback(os.environ[proxy]) and not set(variables.PROXIES) & set(env):

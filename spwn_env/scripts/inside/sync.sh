@@ -83,7 +83,8 @@ add_everything() {
 # Git gives up on all files when one keeps changing under it. This leaves only that one for later.
 add_in_parts() {
   echo "$$ $(date)" | snapshots hash-object -w --stdin >/dev/null # a full disk is still an error
-  snapshots -c core.quotePath=true ls-files --modified --others --exclude-standard >"$store/changed"
+  snapshots diff-files --name-only >"$store/changed"
+  snapshots ls-files --others --exclude-standard >>"$store/changed"
   add_lines 1 "$(sed -n '$=' "$store/changed")"
 }
 
@@ -111,7 +112,7 @@ snapshot() {
   take_turn
   [ ! -s "$store/forced" ] || add_listed cat "$store/forced"
   changes=$(snapshots status --porcelain --no-renames --ignore-submodules=dirty -unormal \
-    2>"$store/warnings") || { cat "$store/warnings" >&2 && return 1; }
+    2>"$store/warnings") || changes=unknown # a file shrank as it was read, or `add` will say
   if [ -n "$changes" ] || ! { read -r tree <"$store/tree"; } 2>/dev/null; then
     failures=0
     add_everything

@@ -55,12 +55,14 @@ def carry(provider: BindProvider, *, by_host: bool = False, last: bool = False) 
     from spwn_env.workspaces.git.history import History, Inside, submodules
 
     session, system = provider.session, provider.system()
+    # Asked before the lock, which a carry into a container that has been paused may hold.
+    if by_host and not is_in_step(session) and not provider.is_running():
+        _restore_pointer(session)
+        return  # the command's own attempt revives it, and comes here again
     with files.locked(session.connection_lock), ExitStack() as opened:
         _restore_pointer(session)
         if not last and is_in_step(session):
             return
-        if by_host and not provider.is_running():
-            return  # the command's own attempt revives it, and comes here again
         shell = opened.enter_context(Shell(provider.transport))
         shell.define(f"PATH={quote(system.login_env.get('PATH', os.defpath))}")
         history = History.of(session, Inside(shell, session.repo.worktree))
@@ -113,6 +115,7 @@ def watched(session: Session) -> tuple[list[Path], list[Path]]:
     own += (entry / name for name in ("HEAD", "index", "modules"))
     branch = Path(repo.common_dir, "refs/heads", repo.branch or "HEAD")
     hosts = [branch, *(Path(repo.git_dir, name) for name in ("HEAD", "index", "logs/HEAD"))]
+    hosts += [Path(repo.worktree, ".git")] if repo.git_dir != repo.common_dir else []
     shared = [Path(repo.common_dir, name) for name in _SHARED]
     for name in session.state.private_folders:
         shared += (path for path in Path(repo.worktree, name).glob("*") if path.name != "worktrees")
