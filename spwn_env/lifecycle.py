@@ -303,7 +303,7 @@ def _create(environment: Environment) -> None:
     session.state.failures.clear()
     session.save()
     if session.spec.copy:
-        from spwn_env.workspaces.copies import copy_from_main
+        from spwn_env.model.copies import copy_from_main
 
         copy_from_main(session.repo, session.spec.copy)
     for warning in support.warnings(session.spec):

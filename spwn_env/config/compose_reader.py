@@ -274,7 +274,7 @@ class Reader:
         """Where a file is, once `copy` has brought it: that would come too late for Compose."""
         repo = self.builder.repo
         if self.copies and not self.builder.preview and layers.located(repo, path) != path:
-            from spwn_env.workspaces.copies import copy_from_main
+            from spwn_env.model.copies import copy_from_main
 
             copy_from_main(repo, self.copies)
         return layers.located(repo, path)
