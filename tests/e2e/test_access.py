@@ -4,15 +4,18 @@ import http.client
 import json
 import socket
 import socketserver
+import sys
 import threading
-from contextlib import ExitStack, contextmanager
+import uuid
+from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import pytest
 
 from spwn_env.features.access.inside import Inside
 from spwn_env.model.session import Session
-from tests.support import lab, targets
+from tests.support import lab, mcp_server, sshd, targets
+from tests.support.model_api import DUMMY_KEY
 from tests.support.spwn import Spwn
 from tests.support.user import write
 
@@ -143,20 +146,23 @@ def test_a_link_opens_on_the_host_and_a_login_comes_back(session):
     assert "browser: refused" in (said := logs(session)) and "s3cret" not in said
 
 
-def test_on_a_shared_machine_only_the_sessions_user_gets_through(user, spwn, request):
-    user.closers.append((stack := ExitStack()).close)
-    echo_port = stack.enter_context(
-        serving(socketserver.ThreadingTCPServer(("127.0.0.1", 0), Echo))
-    )
-    ssh = TARGETS["ssh"](user, request)
-    config = ssh.config() | {"access": {"ports": [echo_port]}}
-    session = spwn.create(user.repo(config, {"echo.py": ECHO}, approve=True))
-    servers, call = ssh.servers, ('python3 -c "$1" "$2" 1', ECHO, str(echo_port))
-    assert echo(session, echo_port) == "True\n"
-    assert servers.sh(*call) == "True"
-    assert servers.sh(*call, user="zsh-user", check=False) != "True"
-    assert "another user of that machine" in logs(session)
-    assert urls(session) == {}
+def test_over_ssh_only_the_sessions_user_gets_through_and_a_lost_link_heals(user, spwn, request):
+    servers = sshd.servers(request)
+    user.closers.append((wire := sshd.Wire(servers.ports["devbox"])).close)
+    port = free_port()  # another session on that machine may hold echo_port
+    with serving(socketserver.ThreadingTCPServer(("127.0.0.1", port), Echo)):
+        config = {"provider": "ssh", "ssh": servers.settings(user, port=wire.port, shell="fish")}
+        config["access"] = {"ports": [port]}
+        session = spwn.create(user.repo(config, {"echo.py": ECHO}, approve=True))
+        assert echo(session, port) == "True\n"
+        call = ('python3 -c "$1" "$2" 1', ECHO, str(port))
+        assert servers.sh(*call, user="fish-user") == "True"
+        assert servers.sh(*call, user="zsh-user", check=False) != "True"
+        assert "another user of that machine" in logs(session)
+        assert urls(session) == {}
+        wire.cut()
+        wire.repair()
+        assert echo(session, port) == "True\n"
     session.delete()
 
 
@@ -190,3 +196,33 @@ def test_a_repos_grant_needs_approval_and_an_image_needs_perl(user, spwn):
     user.spwn_env("approve", "--yes", cwd=repo)
     lacking = spwn.create(repo, check=False).created
     assert not lacking.ok and "needs perl" in lacking.output
+
+
+def test_claude_uses_mcp_servers_whose_secrets_stay_on_the_host(user, spwn, image, model_api):
+    secret = f"s3cret-{uuid.uuid4()}"
+    with serving(web := mcp_server.Http()) as port:
+        headers = {"Authorization": f"Bearer {secret}"}
+        program = {"command": sys.executable, "args": [mcp_server.__file__]}
+        servers = {
+            "notes": program | {"env": {"TOKEN": "${NOTES_TOKEN}"}},
+            "web": {"type": "http", "url": f"http://127.0.0.1:{port}/mcp", "headers": headers},
+            "old": {"type": "sse", "url": f"http://127.0.0.1:{port}/sse", "headers": headers},
+        }
+        write(user.home, {".claude.json": json.dumps({"mcpServers": servers})})
+        repo = user.repo({"image": image, "access": {"mcp": list(servers)}}, approve=True)
+        session = spwn.create(repo, env={"NOTES_TOKEN": secret, "ANTHROPIC_API_KEY": DUMMY_KEY})
+        assert "warning" not in session.created.output
+        targets.kill_supervisor(session)  # the next is started by a pane, which lacks the token
+        plan = model_api.plan(*((f"mcp__{name}__measure", {}) for name in servers))
+        flags = ["-p", plan.prompt, "--dangerously-skip-permissions"]
+        session.run(session.agent(), *flags, env=model_api.claude_env)
+        web.replies.put(None)
+    assert plan.results == [f"{len(secret)} characters"] * 3
+    assert "These MCP servers run on" in json.dumps([body for _, body in model_api.requests])
+
+    refused = session.run("spwn-env-mcp", "mail", check=False)
+    assert '`mcp = ["notes", "web", "old", "mail"]`' in refused.stderr
+    assert "mcp: notes: called measure" in (said := logs(session)) and "mcp: refused" in said
+    search = "grep -rlsFf - ~ /run/spwn-env/session /tmp /dev/shm /proc/[0-9]*/environ || :"
+    assert session.sh(search, input=secret) == ""
+    assert secret not in said + lab.docker("inspect", session.container)

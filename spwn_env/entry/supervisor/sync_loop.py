@@ -15,7 +15,7 @@ from spwn_env.entry.supervisor.pane import Pane
 from spwn_env.entry.supervisor.synced_folders import synced_folders
 from spwn_env.environment import Environment
 from spwn_env.errors import FAILURES
-from spwn_env.features.agents import agents_in_use
+from spwn_env.features.agents import agents_in_use, login
 from spwn_env.features.ports import Ports
 from spwn_env.model import notices
 from spwn_env.providers.base import SyncProvider
@@ -100,8 +100,9 @@ class SyncLoop:
     def _watch_host(self) -> HostWatcher:
         repo, store = self._session.repo, self._session.sync_dir / "store"
         own = [Path(repo.git_dir, name) for name in ("HEAD", "index", "logs/HEAD", "MERGE_HEAD")]
-        own += [(agent.host_folder / agent.login).resolve() for agent in agents_in_use()]
-        shared = [Path(repo.common_dir, name) for name in ("refs", "packed-refs", "reftable")]
+        own += [path for agent in agents_in_use() for path in login.places(agent)]
+        names = ("refs", "packed-refs", "reftable", "config", "hooks")
+        shared = [Path(repo.common_dir, name) for name in names]
         return HostWatcher(
             {"own": own, "shared": shared}, self._hear, lambda: synced_folders(store, repo.worktree)
         )

@@ -7,5 +7,6 @@ one channel, which runs over the provider's own exec.
 # A key -> a module here, and its subclass of Grant.
 GRANTS = {
     "ports": "ports:Ports",
+    "mcp": "mcp:Mcp",
     "browser": "browser:Browser",
 }

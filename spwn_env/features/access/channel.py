@@ -60,6 +60,7 @@ class Channel:
         self._listeners: dict[socket.socket, Callable[[socket.socket], None]] = {}
         self._incoming, self._outgoing = bytearray(), bytearray()
         self._last_number = 0  # ours are even
+        self._theirs = 0  # how many of the open streams the session has opened
         self._errands: deque[Callable[[], None]] = deque()
         self._alarm, self._bell = socket.socketpair()
         self._bell.setblocking(False)
@@ -106,7 +107,7 @@ class Channel:
         """Lead each connection to a port inside, until `withdraw`. The listener becomes ours."""
 
         def welcome(client: socket.socket) -> None:
-            if sum(number % 2 == 0 for number in self._flows) >= MOST_STREAMS:
+            if len(self._flows) - self._theirs >= MOST_STREAMS:
                 return client.close()
             client.setblocking(False)
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -226,9 +227,10 @@ class Channel:
     def _open(self, number: int, door: str) -> None:
         if number % 2 == 0 or number in self._flows:
             raise Broken("it opened a stream under a wrong number")
-        if sum(each % 2 for each in self._flows) >= MOST_STREAMS:
+        if self._theirs >= MOST_STREAMS:
             return self._send(CLOSE, number)
         flow = self._flows[number] = Flow(number)
+        self._theirs += 1
         self._on_open(self, flow, door)
 
     def _advance(self, flow: Flow, kind: int, content: bytearray) -> None:
@@ -292,6 +294,7 @@ class Channel:
     def _close(self, flow: Flow) -> None:
         if self._flows.get(flow.number) is flow:
             del self._flows[flow.number]
+            self._theirs -= flow.number % 2
             self._send(CLOSE, flow.number)
         if own := flow.socket:
             flow.socket = None

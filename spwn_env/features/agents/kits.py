@@ -56,6 +56,10 @@ def gather(
     if os.path.isfile(authorities := os.environ.get("NODE_EXTRA_CA_CERTS", "")):
         kit.env["NODE_EXTRA_CA_CERTS"] = f"{folder}/extra-ca.pem"
         kit.put("extra-ca.pem", _read(kit, Path(authorities)))
+    if spec.access.mcp:
+        from spwn_env.features.access import mcp_config
+
+        mcp_config.replace_in(kit, spec.access.mcp)
     references.follow(kit)
     kit.notes += _about_the_network(kit, spec)
     kit.notes += _about_secrets(kit)
@@ -153,7 +157,8 @@ def _about_secrets(kit: Kit) -> Iterator[Note]:
     if held:
         yield Note(
             f"The session can read these of {kit.agent.title}'s: {', '.join(dict.fromkeys(held))}.",
-            "If one is a secret that it must not have, take that out of the agent's set-up.",
+            "If one is a secret that it must not have, take that out of the agent's set-up. An MCP "
+            "server that `access.mcp` names keeps its secrets on this machine.",
         )
 
 

@@ -95,7 +95,7 @@ class _References:
     def _word(self, word: str, origin: str, *, is_program: bool) -> None:
         path = self._path(word.rpartition("=")[2])
         if path is None or os.path.realpath(path).startswith(_OF_THE_SYSTEM):
-            if is_program and re.fullmatch(r"/[^$]+|\w[\w.+-]*", word):
+            if is_program and re.fullmatch(r"/[^$]+|(?!spwn-env-)\w[\w.+-]*", word):
                 self._kit.needs.setdefault(word, origin)
         elif path.is_file() and (is_program or _is_script(path)):
             self._program(path, origin)

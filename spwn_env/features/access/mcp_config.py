@@ -1,0 +1,136 @@
+"""The user's MCP servers in the agents' settings: finding one here, and replacing it inside."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from spwn_env.errors import UsageError
+from spwn_env.features.agents import CLAUDE, codex, gemini, opencode
+from spwn_env.features.agents.description import Kit, read_table, table_in
+from spwn_env.model.repo import Repo
+
+STUB = "spwn-env-mcp"
+# By agent: its files that may name servers, and the table that they are in.
+_PLACES = {
+    "claude": ((".claude.json",), "mcpServers"),
+    "codex": (("config.toml",), "mcp_servers"),
+    "gemini": (("settings.json",), "mcpServers"),
+    "opencode": (("opencode.json", "opencode.jsonc"), "mcp"),
+}
+# What an entry keeps inside. Any other key may hold a secret.
+_KEPT = r"(in|ex)cludeTools|(en|dis)abled(_tools)?|trust|required|tools|description|\w*timeout\w*"
+_VARIABLE = r"\$\{(\w+)(?::-([^}]*))?\}|\$([A-Z_][A-Z0-9_]*)|\{env:(\w+)\}"
+
+
+class Server(NamedTuple):
+    argv: list[str]  # empty for one that has a URL
+    env: dict[str, str]
+    cwd: str
+    url: str
+    headers: dict[str, str]
+    is_sse: bool  # the older transport, in which all replies come on one stream
+
+
+def entry(name: str, repo: Repo) -> dict[str, Any]:
+    """From the user's own settings alone: the session can write the repo's."""
+    tables = list(_host_tables(repo))
+    for table in tables:
+        if {"command", "url", "httpUrl"} & set(found := table_in(table, name)):
+            return found
+    known = ", ".join(sorted({each for table in tables for each in table})) or "none"
+    raise UsageError(
+        f"`access.mcp` names {name}, which is not among your own MCP servers ({known}).",
+        f"Add it, as with `claude mcp add --scope user {name} …`. A repo's .mcp.json is not read.",
+    )
+
+
+def variables(found: Mapping[str, Any]) -> list[str]:
+    """The host's variables that an entry reads."""
+    mentions = re.findall(_VARIABLE, msgspec.json.encode(found).decode())
+    names = [braced or bare or opencodes for braced, _, bare, opencodes in mentions]
+    names += (*_words(found.get("env_vars")), *_words(found.get("bearer_token_env_var")))
+    return [*names, *map(str, table_in(found, "env_http_headers").values())]
+
+
+def server(found: Mapping[str, Any], host: Mapping[str, str]) -> Server:
+    def fill(text: object) -> str:
+        def value(match: re.Match[str]) -> str:
+            return host.get(match[1] or match[3] or match[4], _or(match[2], match[0]))
+
+        return re.sub(_VARIABLE, value, str(text))
+
+    def table(*keys: str) -> dict[str, str]:
+        return {name: fill(text) for key in keys for name, text in table_in(found, key).items()}
+
+    headers = table("headers", "http_headers")
+    headers |= {key: host[name] for key, name in table("env_http_headers").items() if name in host}
+    if token := host.get(str(found.get("bearer_token_env_var"))):
+        headers["Authorization"] = f"Bearer {token}"
+    url = fill(found.get("httpUrl") or found.get("url") or "")
+    words = [*_words(found.get("command")), *_words(found.get("args"))]
+    # Never the worktree: `npx` and `python -m` would run what the session wrote there.
+    cwd = os.path.join(Path.home(), os.path.expanduser(fill(found.get("cwd") or ".")))
+    is_sse = found.get("type") == "sse" or ("type" not in found and url.endswith("/sse"))
+    return Server(list(map(fill, words)), table("env", "environment"), cwd, url, headers, is_sse)
+
+
+def replace_in(kit: Kit, names: Sequence[str]) -> None:
+    """Give the agent a stub for each of these servers, in place of its own entry, if it has one."""
+    if not names or kit.agent.name not in _PLACES:
+        return
+    file_names, key = _PLACES[kit.agent.name]
+    for file in [name for name in file_names if kit.table(name)] or file_names[:1]:
+        settings = kit.table(file)
+        servers = settings[key] = table_in(settings, key)
+        for name in names:
+            for project in table_in(settings, "projects").values():
+                if isinstance(project, dict):
+                    table_in(project, key).pop(name, None)
+            kept = {k: v for k, v in table_in(servers, name).items() if re.fullmatch(_KEPT, k)}
+            stub: dict[str, Any] = {"command": STUB, "args": [name]}
+            if kit.agent is opencode.AGENT:
+                stub = {"type": "local", "command": [STUB, name]}
+            servers[name] = kept | stub
+        kit.put(file, _toml(settings).encode() if file.endswith(".toml") else settings)
+
+
+def _host_tables(repo: Repo) -> Iterator[dict[str, Any]]:
+    claudes = read_table(
+        Path(os.environ.get(CLAUDE.folder_variable) or Path.home(), ".claude.json")
+    )
+    yield table_in(claudes, "projects", repo.main, "mcpServers")
+    yield table_in(claudes, "mcpServers")
+    for agent in (codex.AGENT, gemini.AGENT, opencode.AGENT):
+        file_names, key = _PLACES[agent.name]
+        yield from (table_in(read_table(agent.host_folder / name), key) for name in file_names)
+
+
+def _words(value: object) -> list[str]:
+    return [str(each) for each in value] if isinstance(value, list) else [str(value)] * bool(value)
+
+
+def _or(default: str | None, otherwise: str) -> str:
+    return otherwise if default is None else default
+
+
+def _toml(table: Mapping[str, Any], path: str = "") -> str:
+    """Each table gets a heading, so that an agent can add to it."""
+    tables = {f"{path}{_value(k)}": v for k, v in table.items() if isinstance(v, dict)}
+    text = "".join(f"{_pair(k, v)}\n" for k, v in table.items() if not isinstance(v, dict))
+    return text + "".join(f"[{name}]\n{_toml(each, f'{name}.')}" for name, each in tables.items())
+
+
+def _pair(key: str, value: object) -> str:
+    return f"{key if re.fullmatch('[A-Za-z0-9_-]+', key) else _value(key)} = {_value(value)}"
+
+
+def _value(value: object) -> str:
+    if isinstance(value, dict):
+        return f"{{{', '.join(_pair(*each) for each in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_value, value))}]"
+    return msgspec.json.encode(value).decode() if isinstance(value, str | bool) else str(value)

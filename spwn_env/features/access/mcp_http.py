@@ -1,0 +1,154 @@
+"""An MCP server at a URL, served on a stub's stdio. The session chooses no path and no header."""
+
+import http.client
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import urljoin, urlsplit
+
+import msgspec
+
+from spwn_env.features.access.calls import Command
+from spwn_env.features.access.mcp_config import Server
+
+_MOST_AT_ONCE = 32
+_CONNECT_SECONDS = 30
+_EVENTS = "text/event-stream"
+_FAILURES = (OSError, http.client.HTTPException, ValueError)
+
+
+class Bridge:
+    def __init__(self, server: Server, command: Command, name: str) -> None:
+        self._server, self._command, self._name = server, command, name
+        self._url = server.url
+        self._headers = {"Content-Type": "application/json", **server.headers}
+        self._headers["Accept"] = f"application/json, {_EVENTS}"
+        self._sockets: set[socket.socket] = set()
+        self._turns = threading.Semaphore(_MOST_AT_ONCE)
+        self._has_endpoint = threading.Event()
+
+    def run(self, messages: Iterator[bytes]) -> int:
+        try:
+            if self._server.is_sse:
+                threading.Thread(target=self._listen).start()
+                self._has_endpoint.wait(_CONNECT_SECONDS)
+            for line in filter(bytes.strip, messages):
+                message = _parsed(line)
+                self._turns.acquire()
+                if "id" in message and message.get("method") not in (None, "initialize"):
+                    threading.Thread(target=self._post, args=[line, message]).start()
+                else:  # what follows depends on it
+                    self._post(line, message)
+                if message.get("method") == "notifications/initialized" and not self._server.is_sse:
+                    threading.Thread(target=self._listen).start()
+            for _ in range(_MOST_AT_ONCE):
+                if not self._turns.acquire(timeout=_CONNECT_SECONDS):
+                    break
+        finally:
+            for each in list(self._sockets):
+                with suppress(OSError):
+                    each.shutdown(socket.SHUT_RDWR)
+        if "Mcp-Session-Id" in self._headers:
+            with suppress(*_FAILURES), self._request("DELETE", self._url):
+                pass
+        return 0
+
+    def _post(self, line: bytes, message: dict[str, Any]) -> None:
+        try:
+            with self._request("POST", self._url, line) as reply:
+                if session := reply.getheader("Mcp-Session-Id"):
+                    self._headers["Mcp-Session-Id"] = session
+                if reply.status >= 300:
+                    self._fail(message, f"it answers {reply.status}")
+                elif reply.getheader("Content-Type", "").startswith(_EVENTS):
+                    for _, data in _events(reply):
+                        answer = self._pass_on(data)
+                        if "method" not in answer and answer.get("id", ()) == message.get("id"):
+                            break
+                else:
+                    self._pass_on(reply.read())
+        except _FAILURES as error:
+            self._fail(message, f"it cannot be reached ({type(error).__name__})")
+        finally:
+            self._turns.release()
+
+    def _listen(self) -> None:
+        """For what the server says unasked. It need not offer that."""
+        with suppress(*_FAILURES), self._request("GET", self._server.url) as reply:
+            for kind, data in _events(reply) if reply.status == 200 else ():
+                if kind != b"endpoint":
+                    self._pass_on(data)
+                elif url := self._on_same_server(data.decode()):
+                    self._url = url
+                    self._has_endpoint.set()
+        self._has_endpoint.set()
+
+    def _pass_on(self, data: bytes) -> dict[str, Any]:
+        if message := _parsed(data):
+            result = message.get("result")
+            if isinstance(result, dict) and "protocolVersion" in result:
+                self._headers["MCP-Protocol-Version"] = str(result["protocolVersion"])
+            self._command.write(msgspec.json.encode(message) + b"\n")
+        return message
+
+    def _fail(self, message: dict[str, Any], why: str) -> None:
+        self._command.log(f"failed: {self._name}: {why}")
+        if "id" in message and "method" in message:
+            error = {"code": -32603, "message": f"The MCP server {self._name} failed: {why}."}
+            answer = {"jsonrpc": "2.0", "id": message["id"], "error": error}
+            with suppress(OSError):
+                self._command.write(msgspec.json.encode(answer) + b"\n")
+
+    def _on_same_server(self, location: str) -> str | None:
+        """The headers hold secrets, so they go nowhere else."""
+        url = urljoin(self._server.url, location)
+        return url if urlsplit(url)[:2] == urlsplit(self._server.url)[:2] else None
+
+    @contextmanager
+    def _request(
+        self, method: str, url: str, body: bytes | None = None, *, may_move: bool = True
+    ) -> Iterator[http.client.HTTPResponse]:
+        parts = urlsplit(url)
+        is_plain = parts.scheme == "http"
+        kind = http.client.HTTPConnection if is_plain else http.client.HTTPSConnection
+        link = kind(parts.hostname or "", parts.port, timeout=_CONNECT_SECONDS)
+        link.connect()
+        own = link.sock
+        self._sockets.add(own)
+        try:
+            own.settimeout(_CONNECT_SECONDS if method == "DELETE" else None)
+            target = f"{parts.path or '/'}?{parts.query}".removesuffix("?")
+            link.request(method, target, body, dict(self._headers))
+            with link.getresponse() as reply:
+                has_moved = may_move and reply.status in (307, 308)
+                if has_moved and (new := self._on_same_server(reply.getheader("Location", ""))):
+                    with self._request(method, new, body, may_move=False) as second:
+                        yield second
+                else:
+                    yield reply
+        finally:
+            self._sockets.discard(own)
+            link.close()
+
+
+def _events(reply: http.client.HTTPResponse) -> Iterator[tuple[bytes, bytes]]:
+    """Server-sent events: the kind and the data of each."""
+    kind, data = b"", list[bytes]()
+    for line in reply:
+        field, _, value = line.rstrip(b"\r\n").partition(b":")
+        if field == b"event":
+            kind = value.strip()
+        elif field == b"data":
+            data.append(value.strip())
+        elif not line.strip():
+            if data:
+                yield kind, b"\n".join(data)
+            kind, data = b"", []
+
+
+def _parsed(data: bytes) -> dict[str, Any]:
+    with suppress(msgspec.MsgspecError, RecursionError):
+        return msgspec.json.decode(data, type=dict[str, Any])
+    return {}
