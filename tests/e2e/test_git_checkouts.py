@@ -41,15 +41,19 @@ def add_submodule(user, repo):
     return library
 
 
-def test_a_submodule_that_the_host_has_checked_out(user, repo):
+@pytest.mark.parametrize("linked", [False, True])
+def test_a_submodule_that_the_host_has_checked_out(user, repo, linked):
     add_submodule(user, repo)
+    main = repo
+    if linked:
+        user.git(main, "worktree", "add", "-q", repo := user.root / "linked")
+        user.git(repo, *SUBMODULE, "update", "--init")
     user.spwn_env("up", cwd=repo)
     script = """git status --porcelain; cd 'vendor/the lib'; echo 1 >more; git commit -qam Inner
         cd ../..; git commit -qam Outer"""
     assert inside(user, repo, script) == ""
-    assert user.git(repo / "vendor/the lib", "log", "-1", "--format=%s%d").startswith(
-        "Inner (HEAD -> main"
-    )
+    gitlink = user.git(repo, "rev-parse", "HEAD:vendor/the lib")
+    assert user.git(main / "vendor/the lib", "log", "-1", "--format=%s", gitlink) == "Inner"
     assert_nothing_to_commit(user, repo)
 
 
@@ -57,6 +61,7 @@ def test_a_submodule_that_the_session_checks_out(user, spwn, repo):
     library = add_submodule(user, repo)
     user.git(library, "bundle", "create", repo / "library.bundle", "HEAD", "main")
     user.commit(repo)
+    user.git(repo, "submodule", "deinit", "--all")
     session = spwn.create(repo)
     session.sh("echo 1 >>a; git commit -qam Before")
     assert user.git(session.worktree, "diff", "--name-only", "main") == "a"
@@ -75,7 +80,9 @@ def test_a_submodule_that_the_session_checks_out(user, spwn, repo):
     session.sh(
         "cd 'vendor/the lib'; echo 1 >more; git commit -qam Inner; cd -; git commit -qam Out"
     )
-    user.spwn_env("down", session.id)
+    rescue = user.spwn_env("down", session.id).stderr.partition("To get them: ")[2].split("\n")[0]
+    user.run("sh", "-c", rescue, cwd=library)
+    assert user.git(library, "log", "-1", "--format=%s", "FETCH_HEAD") == "Inner"
     assert_nothing_to_commit(user, session.worktree)
     assert user.git(checkout, "log", "-1", "--format=%s") == "Inner"
     assert "mine" not in user.git(checkout, "config", "--list")

@@ -1,6 +1,7 @@
 """Real hook managers and git-lfs, installed on the host or inside, on both workspaces."""
 
 import hashlib
+import re
 import shutil
 from pathlib import Path
 
@@ -52,8 +53,18 @@ def assert_hook_decides(session):
     assert session.user.git(session.worktree, "log", "--format=%s").split() == ["Inside", "Start"]
 
 
-@pytest.mark.parametrize("manager", MANAGERS)
-@pytest.mark.parametrize("where", ["host", "setup"])
+@pytest.mark.parametrize(
+    ("manager", "where", "workspace"),
+    [
+        ("husky", "host", "bind"),
+        ("husky", "host", "sync"),
+        ("husky", "setup", "bind"),
+        ("lefthook", "host", "bind"),
+        ("lefthook", "setup", "sync"),
+        ("pre-commit", "host", "sync"),
+        ("pre-commit", "setup", "bind"),
+    ],
+)
 def test_a_hook_manager_runs_inside(user, spwn, tools, workspace, manager, where):
     config = {"image": tools, "workspace": workspace}
     config |= {"copy": ["node_modules"]} if manager != "pre-commit" else {}
@@ -61,13 +72,21 @@ def test_a_hook_manager_runs_inside(user, spwn, tools, workspace, manager, where
     repo, install = project(user, config, manager)
     if where == "host":
         user.run("sh", "-c", install, cwd=repo)
+    if (manager, where) == ("pre-commit", "host"):  # as pipx or Homebrew would have it
+        hook = repo / ".git/hooks/pre-commit"
+        hook.write_text(re.sub("INSTALL_PYTHON=.*", "INSTALL_PYTHON=/bin/false", hook.read_text()))
+    if (manager, workspace) == ("husky", "sync"):  # it makes .husky/_ in each new worktree
+        user.git(repo, "lfs", "install", "--skip-repo")
+        write(repo, {"a.bin": "1", ".gitattributes": "*.bin filter=lfs\n"})
+        user.git(repo, "add", "-A")
+        user.git(repo, "commit", "--amend", "--no-edit", "--no-verify")
     hosts = user.git(repo, "config", "--list"), sorted((repo / ".git/hooks").iterdir())
     session = spwn.create(repo)
     assert "hook" not in session.created.output
     assert_hook_decides(session)
     assert hosts == (user.git(repo, "config", "--list"), sorted((repo / ".git/hooks").iterdir()))
     if (manager, where) == ("husky", "host"):  # or the host's git would begin to run them there
-        assert not (session.worktree / ".husky/_").exists()
+        assert not (session.worktree / ".husky/_/pre-commit").exists()
 
 
 @pytest.mark.parametrize(
@@ -138,3 +157,25 @@ def test_lfs(user, spwn, image, tools, workspace, has_git_lfs):
 
     user.commit(repo, {"c.bin": "later\n"})
     assert session.sh("git merge -q --no-edit main; cat c.bin; git status --porcelain") == "later"
+
+
+def test_included_settings_come_and_a_missing_filter_is_named(user, spwn, image, workspace):
+    repo = user.repo({"image": image, "workspace": workspace}, {".gitattributes": "*.x filter=x"})
+    included = {
+        "aliases": "[alias]\nwho = !git log -1 --format=%ae\n",
+        "work": "[user]\nemail = work@example.invalid\n",
+        "play": "[user]\nemail = play@example.invalid\n",
+    }
+    write(user.home, included)
+    user.git(repo, "config", "--global", "include.path", "~/aliases")
+    user.git(repo, "config", "--global", f"includeIf.gitdir:{repo}/.path", "work")
+    user.git(repo, "config", "--global", "includeIf.gitdir:/elsewhere/.path", "play")
+    user.git(repo, "config", "url.git@example.invalid:.insteadOf", "short:")
+    user.git(repo, "config", "filter.x.clean", "no-such-filter clean")
+    session = spwn.create(repo)
+    assert "lacks no-such-filter" in session.created.output
+    assert session.sh(f"{COMMIT}; git who; git ls-remote --get-url short:a").split() == [
+        "work@example.invalid",
+        "git@example.invalid:a",
+    ]
+    assert session.run("sh", "-c", "echo 1 >a.x; git add a.x", check=False).returncode

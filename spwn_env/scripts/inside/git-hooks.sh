@@ -31,10 +31,11 @@ list_hooks() {
     [ -f "$folder/$name" ] && [ -x "$folder/$name" ] || continue
     printf '%s\0' "$name"
     # Husky's hooks in .husky/_ have sh run the scripts of the folder above.
-    case $folder in
-    */_) echo '#!/bin/sh' && cat "${folder%/_}/$name" 2>/dev/null ;;
-    *) cat "$folder/$name" ;;
-    esac | head -c 65536 | tr -d '\0'
+    if [ -f "$folder/h" ] && grep -q '^\. .*/h"$' "$folder/$name"; then
+      echo '#!/bin/sh' && cat "$folder/../$name" 2>/dev/null
+    else
+      cat "$folder/$name"
+    fi | head -c 65536 | tr -d '\0'
     printf '\0'
   done
 }

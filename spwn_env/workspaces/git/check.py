@@ -1,7 +1,9 @@
 """Once setup has run in a new environment: make the hooks work, and say what of git will not."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from shlex import quote
 
 from spwn_env import scripts
@@ -42,8 +44,22 @@ class GitCheck(Feature):
                 "whole files.\nInstall git-lfs, and run `git lfs install`."
             )
         installed = installed_hooks.find(repo, config)
-        if uses_lfs or installed.hooks_path or installed_hooks.read(installed.folder):
+        has_hooks = installed.hooks_path or installed_hooks.read(installed.folder)
+        if uses_lfs or has_hooks or self._filters(config):
             yield from self._from_inside(config, installed.hooks_path, uses_lfs)
+
+    def _filters(self, config: Mapping[str, str]) -> dict[str, str]:
+        """The program of each filter that the repo uses, such as git-crypt or nbstripout."""
+        commands = {
+            key.split(".")[1]: value
+            for key, value in config.items()
+            if re.fullmatch(r"filter\.(?!lfs\.)[^.]+\.(clean|process)", key) and value.strip()
+        }
+        repo = self.session.repo
+        paths = (Path(repo.worktree, ".gitattributes"), Path(repo.common_dir, "info/attributes"))
+        rules = b" ".join(path.read_bytes() for path in paths if commands and path.is_file())
+        used = (name for name in commands if os.fsencode(f"filter={name}") in rules.split())
+        return {name: commands[name].split()[0].strip("\"'") for name in used}
 
     def _from_inside(self, config: Mapping[str, str], hooks_path: str, lfs: bool) -> Iterator[str]:
         from spwn_env.transports.shell import ScriptFailed, Shell
@@ -65,6 +81,12 @@ class GitCheck(Feature):
                 )
             if not has:
                 return
+            for name, program in self._filters(config).items():
+                if not inside.run(f"command -v {quote(program)} || :"):
+                    yield (
+                        f"The session lacks {program}, so git there cannot commit or check out the "
+                        f"files that have the {name} filter.\nInstall it in the image or in setup."
+                    )
             try:
                 yield from hooks.fit(
                     inside, repo, config, may_write=is_covered or bool(state.paths)

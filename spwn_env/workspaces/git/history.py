@@ -19,7 +19,7 @@ from spwn_env.model.session import Session
 from spwn_env.transports.local import LocalTransport
 from spwn_env.transports.shell import Shell
 from spwn_env.util import files, process
-from spwn_env.workspaces.git import hooks, lfs, new_submodule, settings, state
+from spwn_env.workspaces.git import hooks, lfs, settings, state, submodule_repos
 from spwn_env.workspaces.git.carry import Carry
 from spwn_env.workspaces.git.command import SYMLINK, Change, Git, safe_environment, split
 from spwn_env.workspaces.git.repository import Repository
@@ -202,6 +202,8 @@ class History:
         )
         if is_main:
             self.state.held = list(held)
+        elif carry.host.tip != here.view.tip:
+            submodule_repos.share(pair.repo, _of_main(self._repo, folder), self._name)
         if send:
             self._send(folder, *carry.objects_for_session())
             store = self._inside.store
@@ -229,7 +231,7 @@ class History:
             folder, repo = os.path.normpath(f"{above}/{path}"), self._pair(above).repo
             shell, worktree, store = self._inside
             source = Repository(shell, f"{worktree}/{folder}")
-            new_submodule.make(repo, path, name, source, self.config, is_shared=not store)
+            submodule_repos.make(repo, path, name, source, self.config, is_shared=not store)
             if self._is_ours(folder):
                 self._there[folder] = self._pair(folder).session.start_look()
                 self._here[folder] = self._pair(folder).host.start_look()()
@@ -369,6 +371,11 @@ def submodule(worktree: str, folder: str) -> Repo | None:
     return None
 
 
+def _of_main(repo: Repo, folder: str) -> Repo | None:
+    found = submodule(repo.main, folder)
+    return found if found and found.git_dir.startswith(f"{repo.common_dir}/modules/") else None
+
+
 def submodules(worktree: str) -> list[str]:
     """The folders of those that are checked out, at any depth."""
     if not os.path.isfile(listing := os.path.join(worktree, ".gitmodules")):
@@ -395,8 +402,14 @@ def exclude(repo: Repo, name: str, paths: Sequence[str]) -> None:
 
 def release(repo: Repo, name: str, path: Path) -> None:
     """The session has ended: the host's git sees a held file again, unless that would
-    turn a committed change into a revert."""
+    turn a committed change into a revert. And its submodules' commits outlive the worktree."""
     known = state.load(path)
+    for folder in known.repos if known and repo.git_dir != repo.common_dir else ():
+        own = submodule(repo.worktree, folder)
+        is_doomed = own and own.git_dir.startswith(f"{repo.git_dir}/modules/")
+        if own and is_doomed and not submodule_repos.share(own, _of_main(repo, folder), name):
+            kept = files.state_dir() / "kept" / name / f"{folder.replace('/', '-')}.git"
+            submodule_repos.keep(own, kept)
     if known and known.held and os.path.isdir(repo.git_dir):
         exclude(repo, name, [])
         git = Git.of_user(repo.git_dir, repo.worktree, repo.git_config())

@@ -54,11 +54,15 @@ class _Hook(NamedTuple):
 def _supply(repository: Repository, folder: str, contents: Files, may_write: bool) -> bool:
     """Write a generated folder, unless the session's own hook manager has. Returns whether it is
     there."""
-    steps = [f"[ ! -e {quote(folder)} ] || exit 0", "" if may_write else "echo missing; exit"]
+    steps = [
+        f"[ ! -e {quote(folder)}/.gitignore ] || exit 0",
+        "" if may_write else "echo missing; exit",
+    ]
     for name, (content, mode) in contents.items():
         path, text = quote(f"./{folder}/{name}"), content.decode(errors="surrogateescape")
-        steps.append(f'mkdir -p "$(dirname {path})"; printf %s {quote(text)} >{path}')
-        steps.append(f"chmod {mode:o} {path}")
+        write = f'mkdir -p "$(dirname {path})"; printf %s {quote(text)} >{path}'
+        # git-lfs may have put its own hooks there already.
+        steps.append(f"[ -e {path} ] || {{ {write}; chmod {mode:o} {path}; }}")
     return not repository.run("\n".join(steps).replace("\0", ""))
 
 

@@ -69,19 +69,21 @@ def repo_files(repo: Repo, config: Mapping[str, str]) -> Files:
 
 
 def stamp(repo: Repo) -> str:
-    """It changes with `of_repo`, the shallow boundary, and the set of hooks."""
+    """It changes with `of_repo`, the shallow boundary, and the hooks."""
     paths = (
         f"{repo.common_dir}/config",
         f"{repo.git_dir}/config.worktree",
         f"{repo.common_dir}/shallow",
         f"{repo.common_dir}/hooks",
+        *(str(hook) for hook in Path(repo.common_dir).glob("hooks/*") if hook.suffix != ".sample"),
     )
     return " ".join(str(os.stat(path).st_mtime_ns) for path in paths if os.path.exists(path))
 
 
 def digests(settings: Settings, contents: Files) -> dict[str, str]:
     """Settings can hold tokens, so only these are stored. A hook's key is /hooks/NAME."""
-    found = {key: files.digest(*values) for key, values in settings.items() if "@" not in key}
+    plain = (key for key in settings if not re.search(f"http.*{_CREDENTIALS}", key))
+    found = {key: files.digest(*settings[key]) for key in plain}
     hooks = ((name, file) for name, file in contents.items() if name.startswith("hooks/"))
     return found | {f"/{name}": files.digest(content, str(mode)) for name, (content, mode) in hooks}
 

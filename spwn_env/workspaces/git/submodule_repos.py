@@ -1,17 +1,20 @@
-"""The host's repository for a submodule that the session has checked out.
+"""The host's repositories for a session's submodules.
 
-We make it ourselves, from the session's commits. The session's config and hooks stay inside.
+For one that the session has checked out we make it ourselves, from the session's commits: its
+config and hooks stay inside. It goes with the worktree, so new commits need a second place.
 """
 
 import os
 import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from shlex import quote
 from tempfile import TemporaryFile
 
 from spwn_env.model.protected import is_in_worktree
 from spwn_env.model.repo import Repo
-from spwn_env.util import files
+from spwn_env.util import files, output
 from spwn_env.workspaces.git.command import Git
 from spwn_env.workspaces.git.repository import Repository
 
@@ -41,6 +44,35 @@ def make(
         return
     if not is_shared:
         files.write_atomically(pointer, f"gitdir: {os.path.relpath(git_dir, worktree)}\n", 0o644)
+
+
+def share(own: Repo, mains: Repo | None, name: str) -> bool:
+    """Give HEAD's commits to the main checkout's submodule. Returns whether that has them."""
+    if mains is None:
+        return False
+    tip = Git.of_user(own.git_dir, own.worktree, {}).attempt("rev-parse", "HEAD").stdout.decode()
+    git = Git.of_user(mains.git_dir, mains.worktree, {})
+    has_tip = ("cat-file", "-e", tip.strip())
+    if not git.succeeds(*has_tip):
+        quietly = ("--no-tags", "--no-write-fetch-head", "--no-auto-gc", "--no-recurse-submodules")
+        git.attempt("fetch", *quietly, own.git_dir, f"+HEAD:refs/remotes/{name}/submodule")
+    return git.succeeds(*has_tip)
+
+
+def keep(own: Repo, kept: Path) -> None:
+    """Copy a repository that has commits which no remote has."""
+    git = Git.of_user(own.git_dir, own.worktree, {})
+    unpushed = ("rev-list", "-1", "HEAD", "--not", "--exclude=spwn-env-*", "--remotes")
+    if not git.attempt(*unpushed).stdout:
+        return
+    files.remove_tree(kept)
+    files.private_dir(kept.parent)
+    shutil.copytree(own.git_dir, kept, ignore=shutil.ignore_patterns("hooks"))
+    git.attempt("config", "--file", str(kept / "config"), "--unset", "core.worktree")
+    output.warn(
+        f"The submodule {own.worktree} has commits that may not be pushed, and git deletes them "
+        f"with the worktree.\nA copy is kept. To get them: git fetch {quote(str(kept))} HEAD"
+    )
 
 
 def _fill(git_dir: Path, worktree: Path, source: Repository, config: Mapping[str, str]) -> bool:
