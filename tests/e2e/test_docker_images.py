@@ -1,5 +1,6 @@
 """Where the image comes from, and when a container is made anew."""
 
+import json
 import uuid
 
 import pytest
@@ -40,6 +41,14 @@ def test_the_default_image_is_built_when_there_is_no_config(user, spwn):
     session.sh("git commit -q --allow-empty -m Inside")
     second = spwn.create(repo)
     assert "build" not in second.created.output.lower()
+
+    # As if an earlier release had made it, from its own default image.
+    container, path = session.container, user.state / "sessions" / session.id / "record.json"
+    record = json.loads(path.read_text())
+    record["made_from"]["image"] = lab.docker("inspect", "--format={{.Id}}", lab.image())
+    path.write_text(json.dumps(record))
+    session.fire("session-created").check()
+    assert session.container == container
 
 
 def test_up_makes_a_new_container_only_for_a_reason_and_gives_it(user, spwn, image):
