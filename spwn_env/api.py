@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from spwn_env import lifecycle
 from spwn_env.entry import launcher
 from spwn_env.errors import UsageError
-from spwn_env.model.record import Request
+from spwn_env.model.record import Parent, Request
 from spwn_env.model.repo import find_repo
 from spwn_env.model.session import Session, worktree_id
 
@@ -32,14 +32,18 @@ class Environment:
         return [*launcher.prefix(self._session, tty=tty), "env", *variables, *command]
 
 
-def up(worktree: str | os.PathLike[str], id: str | None = None) -> Environment:
+def up(
+    worktree: str | os.PathLike[str], id: str | None = None, *, from_id: str | None = None
+) -> Environment:
     """Make the worktree's environment match its config. Raises SpwnEnvError.
 
+    With `from_id`, a new one starts as a copy of that session's.
     Here and in `down` an id is exact: a program's must not turn out to be short for another.
     """
     root = find_repo(os.fspath(worktree)).worktree
     session = Session.named(worktree_id(root) if id is None else id)
-    lifecycle.up(session, Request(root))
+    parent = None if from_id is None else Parent(from_id, "asked")
+    lifecycle.up(session, Request(root), parent=parent)
     session.keep()
     return Environment(session)
 

@@ -26,6 +26,7 @@ _WORKSPACES = {
     "bind": ("workspaces.bind.workspace:BindWorkspace", "entry.direct:DirectEntry"),
     "sync": ("workspaces.sync.workspace:SyncWorkspace", "entry.supervised:SupervisedEntry"),
 }
+_CACHES = {"bind": "setup_cache:SetupCache", "sync": "synced_setup_cache:SyncedSetupCache"}
 
 
 class Part:
@@ -58,6 +59,9 @@ class Feature(Part):
 
     def created(self, plan: Plan) -> None:
         """A new environment runs, and commands can enter it."""
+
+    def filled(self, plan: Plan) -> None:
+        """It has the worktree's files, and its own program has yet to be released."""
 
     def refresh(self) -> str | None:
         """Repair what can go wrong while the environment runs: be quick. If that takes a restart,
@@ -137,6 +141,7 @@ class Environment:
     def __init__(self, session: Session, spec: Spec | None = None) -> None:
         self.session, self.spec = session, spec or session.spec
         self.support = support.of(self.spec)
+        self.is_copy = False  # whether the one being made has a parent's container, setup and all
         self.provider: Provider = support.load(self.support)(session, self.spec)
         workspace, entry = _WORKSPACES[self.support.workspace]
         self.workspace: Workspace = _load(workspace)(self)
@@ -160,7 +165,8 @@ class Environment:
             "agents.provision:Agents": has_home,
             "comforts:Comforts": has_home,
             "access.feature:Access": has_home,
-            "setup_cache:SetupCache": support.uses(spec, "setup.inputs"),
+            "fork:Fork": self.session.record.fork,
+            _CACHES[self.support.workspace]: support.uses(spec, "setup.inputs"),
             "host_builds:HostBuilds": sys.platform == "darwin" and binds_in_container,
         }
         return (f"features.{name}" for name, is_wanted in wanted.items() if is_wanted)
@@ -199,6 +205,8 @@ class Environment:
             self.session.save()
             for feature in self.features:
                 feature.created(plan)
+            for feature in self.features:
+                feature.filled(plan)
             self.provider.created(plan)
         self.entry.resume()
 

@@ -38,6 +38,10 @@ class Lost(SpwnEnvError):
     """A stopped environment will never start again, so a new one takes its place."""
 
 
+class CopyFailed(SpwnEnvError):
+    """A fork could not get its parent's environment, so it starts clean."""
+
+
 # What can go wrong through no bug of ours, and so gets no traceback.
 FAILURES = (SpwnEnvError, OSError, subprocess.TimeoutExpired)
 

@@ -19,9 +19,9 @@ from spwn_env.config import approval
 from spwn_env.config.allow_list import ADDED_LATER
 from spwn_env.entry import launcher
 from spwn_env.environment import Environment
-from spwn_env.errors import Lost, SetupFailed, SpwnEnvError, Unreachable, UsageError
+from spwn_env.errors import CopyFailed, Lost, SetupFailed, SpwnEnvError, Unreachable, UsageError
 from spwn_env.features import secrets, steps
-from spwn_env.model.record import Record, Request, State
+from spwn_env.model.record import Parent, Record, Request, State
 from spwn_env.model.repo import Repo, find_repo
 from spwn_env.model.session import Session
 from spwn_env.model.spec import EVERY_START, Spec
@@ -46,6 +46,7 @@ def up(
     rebuild: bool = False,
     ask: Ask | None = None,
     strict: bool = True,
+    parent: Parent | None = None,
 ) -> None:
     """Make the environment match its config. Without `strict`, a failure that blocks no command,
     such as a service's, is only a warning."""
@@ -53,6 +54,8 @@ def up(
         if rebuild:  # the way to take a token back
             secrets.take_back(session)
         _open(session, request)
+        if parent:
+            _note_parent(session, request, parent)
         session.state.failures.clear()  # each is tried again
         _up(session, request, rebuild, ask)
         _report_failures(session, strict=strict)
@@ -121,6 +124,27 @@ def _open(session: Session, request: Request) -> None:
     elif not session.launcher.exists():
         _hold_panes(session)
     secrets.remember(session, session.record.spec)
+
+
+def _note_parent(session: Session, request: Request, parent: Parent) -> None:
+    """Only a session that has never had an environment becomes a fork: it has no data to lose."""
+    record, source = session.record, Session.named(parent.id)
+    if record.forked_from == parent.id or (record.spec and parent.how == "found"):
+        return
+    if record.spec:
+        raise UsageError(
+            f"Session {session.id} has an environment already, which a copy would replace.",
+            "Choose another --id, or run `spwn-env down` on that session first.",
+        )
+    if not (source.load() and source.record.spec):
+        raise UsageError(f"No session matches {parent.id}.", "`spwn-env ls` lists them.")
+    if source.repo.common_dir != find_repo(request.folder).common_dir:
+        raise UsageError(
+            f"Session {parent.id} belongs to another repository, {source.repo.main}.",
+            "Run this in a worktree of that one.",
+        )
+    record.forked_from, record.fork = parent
+    session.save()
 
 
 def _up(session: Session, request: Request, rebuild: bool, ask: Ask | None) -> None:
@@ -310,10 +334,16 @@ def _create(environment: Environment) -> None:
         output.warn(warning)
     try:
         environment.create()
+    except CopyFailed as failure:
+        output.warn(str(failure))
+        session.record.fork = None
+        _discard(environment, "nothing")
+        session.state.former_worktrees, session.state.rows_key = [], ""
+        _create(Environment(session))
     except SetupFailed:  # a cached setup's
-        session.record.stage = "created"
+        session.record.stage, session.record.fork = "created", None
         raise
-    session.record.stage = "created"
+    session.record.stage, session.record.fork = "created", None
     session.save()
 
 
@@ -372,7 +402,7 @@ def _what_changed(record: Record, spec: Spec, fingerprints: Mapping[str, str]) -
     old, new = structs.asdict(record.spec), structs.asdict(spec)
     if old["allow"] and new["allow"]:  # a ready list that has grown is no reason
         old["allow"], new["allow"] = (set(each["allow"]) - ADDED_LATER for each in (old, new))
-    harmless = ("asks", "idle_timeout", "edition")
+    harmless = ("asks", "fork", "idle_timeout", "edition")
     keys = [key for key in new if new[key] != old[key] and key not in harmless]
     if keys:
         return f"its config changed ({', '.join(keys).replace('steps', 'setup')})"

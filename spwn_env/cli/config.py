@@ -71,6 +71,7 @@ def _settings(spec: Spec) -> dict[str, Any]:
         "copy": list(spec.copy),
         "workspace": spec.workspace,
         "git": spec.git,
+        "fork": spec.fork,
         "workspace_folder": spec.workspace_folder,
         "idle_timeout": spec.idle_timeout,
         "run_args": list(spec.run_args),

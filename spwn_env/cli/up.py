@@ -10,6 +10,7 @@ from spwn_env.cli import common
 from spwn_env.entry import launcher
 from spwn_env.errors import UsageError
 from spwn_env.integrations import spwn
+from spwn_env.model.record import Parent
 from spwn_env.model.session import Session
 from spwn_env.providers import support
 from spwn_env.util import output
@@ -19,6 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--id", help=f"{common.ID_HELP} (default: the hook's, or this worktree's)")
     parser.add_argument("--provider", help=", ".join(support.NAMES))
     parser.add_argument("--image", help="the image, in place of the config's")
+    parser.add_argument(
+        "--from", dest="parent", metavar="ID", help="start as a copy of that session's environment"
+    )
     parser.add_argument("--rebuild", action="store_true", help="make a new one in any case")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
@@ -34,7 +38,11 @@ def run(args: argparse.Namespace) -> int:
     common.announce_if_new(session, id)
     request = common.request_here(args.provider, args.image)
     try:
-        lifecycle.up(session, request, rebuild=args.rebuild, ask=common.asker())
+        if args.parent is None:
+            parent = spwn.parent_of_fork(request)
+        else:
+            parent = Parent(common.find_session(args.parent).id, "asked")
+        lifecycle.up(session, request, rebuild=args.rebuild, ask=common.asker(), parent=parent)
     except UsageError:
         if not for_spwn and session.load() and session.record.spec is None:
             lifecycle.down(session)  # nobody holds its prefix

@@ -119,6 +119,7 @@ def _spec(repo: Repo, settings: Settings) -> Spec:
         mounts=_mounts(settings),
         copy=_copies(repo, settings),
         workspace=settings.get("workspace", "bind"),
+        fork=settings.get("fork", True),
         git=settings.get("git", "private"),
         idle_timeout=settings.get("idle_timeout", Spec().idle_timeout),
         env=settings.table("env"),

@@ -80,6 +80,7 @@ KEYS: dict[str, Callable[[object], Any]] = {
     "copy": distinct(values.inner_path),
     "workspace": values.choice("bind", "sync"),
     "git": values.choice("private", "shared"),
+    "fork": values.flag,
     "idle_timeout": values.duration,
     "limits.memory": values.size,
     "limits.cpus": values.number,

@@ -37,7 +37,9 @@ class SetupCache(Feature):
         return {"setup inputs": setup_files.digest_of_inputs(worktree, self._cache)}
 
     def prepare(self) -> None:
-        self.session.state.outputs = []
+        if self.environment.is_copy:
+            return
+        self.session.state.outputs, self.session.state.setup_snapshot = [], ""
         if not (cached := self.spec.steps_of(CACHEABLE)):
             return
         key = self._key()
@@ -47,7 +49,10 @@ class SetupCache(Feature):
             elif not (result := self._make(key)):
                 return
             self._take(key, result)
-        self.session.record.done += cached
+        if result.is_whole:
+            self.session.record.done += cached
+        else:
+            output.say("it runs all the same, for the data that this session's services have")
 
     def contribute(self, plan: Plan) -> None:
         noted = self.session.state.outputs  # the first release noted none
@@ -78,7 +83,10 @@ class SetupCache(Feature):
         self.session.state.outputs = mounted
         if copied := {name: path for name, path in outputs.items() if name not in mounted}:
             PlainCopies(repo).place(key, copied, cache.outputs if not mounted else tuple(copied))
-        if unlisted := result.unlisted:
+        self._warn_of(result.unlisted)
+
+    def _warn_of(self, unlisted: tuple[str, ...]) -> None:
+        if unlisted:
             more = f" and {len(unlisted) - 8} more" if len(unlisted) > 8 else ""
             output.warn(
                 f"Setup wrote {', '.join(unlisted[:8])}{more}, which `setup.outputs` does not "
@@ -102,24 +110,34 @@ class SetupCache(Feature):
 
     def _make(self, key: str) -> SetupResult | None:
         self._clear_outputs()
-        refused = files.cache_dir() / "uncacheable" / key
-        if not refused.exists():
-            try:
-                leak = self.provider.make_snapshot(
-                    key, self._setup_plan(), self._set_up, secrets.secrets(self.session)
-                )
-            except SetupFailed as failure:
-                self._failure = failure
-                return None
-            self.session.record.fingerprints |= self.fingerprints()  # `npm install` edits its own
-            if not leak:
-                return self.provider.use_snapshot(key)
-            files.write_atomically(files.private_dir(refused.parent) / key, leak)
+        if self._is_refused(key):
+            return None
+        try:
+            leak = self.provider.make_snapshot(
+                key, self._setup_plan(), self._set_up, secrets.secrets(self.session)
+            )
+        except SetupFailed as failure:
+            self._failure = failure
+            return None
+        self.session.record.fingerprints |= self.fingerprints()  # `npm install` edits its own
+        if not leak:
+            return self.provider.use_snapshot(key)
+        self._refuse(key, leak)
+        self._is_refused(key)
+        return None
+
+    def _refuse(self, key: str, leak: str) -> None:
+        files.write_atomically(files.private_dir(files.cache_dir() / "uncacheable") / key, leak)
+
+    def _is_refused(self, key: str) -> bool:
+        """If so, it says why."""
+        if not (refused := files.cache_dir() / "uncacheable" / key).exists():
+            return False
         output.warn(
             f"Setup is not cached: it writes a passed variable's value to {refused.read_text()}."
             "\nRemove that file at the end of setup, or move a value that is no secret to [env]."
         )
-        return None
+        return True
 
     def _setup_plan(self) -> Plan:
         plan, worktree = self.environment.plan(for_setup=True), self.session.repo.worktree
@@ -178,10 +196,32 @@ class SetupCache(Feature):
         setting = (spec.allow, run_args, spec.user, sorted(self._cache.outputs))
         assert session.state.endpoint and session.state.image
         # By repo, so that a repo that the user does not trust cannot fill the cache for another.
-        where = (session.repo.common_dir, session.state.endpoint.host, str(files.cache_dir()))
-        described = msgspec.json.encode([commands, variables, setting, where], order="sorted")
+        engine = f"{spec.ssh} {session.state.socket}" if spec.ssh else session.state.endpoint.host
+        engine += " sync" if self.environment.support.workspace == "sync" else ""
+        where = (session.repo.common_dir, engine, str(files.cache_dir()))
+        of_services = [self._services()] if spec.service_models else []
+        parts = [commands, variables, setting, where, *of_services]
+        described = msgspec.json.encode(parts, order="sorted")
         session.record.fingerprints |= (inputs := self.fingerprints())
         return files.digest(session.state.image.tag, *inputs.values(), described)
+
+    def _services(self) -> object:
+        """What their first data depends on. Databases load it from files such as /…init…/."""
+        session, spec, worktree = self.session, self.spec, self.session.repo.worktree
+        mounts = (m for service in spec.service_models.values() for m in service.get("volumes", []))
+        paths: list[Path] = []
+        for mount in (each for each in mounts if each["type"] == "bind"):
+            source = Path(mount["source"])
+            paths += sorted(source.glob("*")) if "init" in mount["target"] else []
+            paths.append(source)
+        images = {k: v for k, v in session.record.fingerprints.items() if k.startswith("image for")}
+        known = secrets.known(session, spec)
+        return (
+            files.encoded(spec.service_models).decode().replace(worktree, ""),
+            files.digest(*(path for path in paths if path.is_file() and os.access(path, os.R_OK))),
+            images,
+            [known.get(name) for name in spec.host_names],
+        )
 
     def _portable(self, folder: str) -> str:
         for root in filter(None, (self.session.repo.worktree, self.spec.workspace_folder)):

@@ -58,11 +58,11 @@ def outputs_in(repo: Repo, patterns: tuple[str, ...]) -> list[str]:
     """The literal ones, then what the globs match now. A glob passes over what git tracks."""
     named, found = literal(patterns), set[str]()
     for pattern in (each for each in patterns if each not in named):
-        tracked = _tracked(repo)
+        in_git = tracked(repo)
         for name in globs.matches(repo.worktree, pattern, enter=lambda n: n not in found):
             path = os.path.join(repo.worktree, name)
             is_ordinary = os.path.isdir(path) or os.path.isfile(path)
-            if is_ordinary and not os.path.islink(path) and name not in tracked:
+            if is_ordinary and not os.path.islink(path) and name not in in_git:
                 found.add(name)
     covered = {*named, *found}
     outermost = (name for name in found if covered.isdisjoint(map(str, Path(name).parents)))
@@ -93,7 +93,7 @@ def written_since(repo: Repo, nanoseconds: int, passed_over: Iterable[str]) -> l
         inner = globs.matches(folder, "**", enter=lambda each: counts(name + each))
         return any(is_new(name + each) for each in inner)
 
-    untracked = _listed(repo, "--others", "--directory")
+    untracked = listed(repo, "--others", "--directory")
     return [name.rstrip("/") for name in untracked if holds_new(name)]
 
 
@@ -115,9 +115,9 @@ class PlainCopies:
             self._placed = msgspec.json.decode(stored, type=_Placed)
 
     def make_room(self, names: Iterable[str], patterns: tuple[str, ...]) -> None:
-        placed, tracked = self._placed, _tracked(self._repo)
+        placed, in_git = self._placed, tracked(self._repo)
         paths = {name: self._path(name) for name in names}
-        for name in filter(tracked.__contains__, paths):
+        for name in filter(in_git.__contains__, paths):
             raise UsageError(
                 f"`setup.outputs` names {name}, where git tracks files that a copy would replace.",
                 "List only what git ignores.",
@@ -212,17 +212,17 @@ def _cp(sources: list[str], target: Path) -> None:
     )
 
 
-def _tracked(repo: Repo) -> set[str]:
+def tracked(repo: Repo) -> set[str]:
     """With the folders that they are in."""
     names = set()
-    for name in _listed(repo):
+    for name in listed(repo):
         while name and name not in names:
             names.add(name)
             name = name.rpartition("/")[0]
     return names
 
 
-def _listed(repo: Repo, *flags: str) -> list[str]:
+def listed(repo: Repo, *flags: str) -> list[str]:
     """The git folder is named, because setup may have changed the worktree's pointer to it."""
     git = [process.require("git", "Install git."), f"--git-dir={repo.git_dir}", "--work-tree=."]
     argv = [*git, "-c", "core.fsmonitor=", "ls-files", "-z", *flags]

@@ -11,7 +11,9 @@ from typing import TextIO
 from spwn_env import scripts
 from spwn_env.entry import launcher
 from spwn_env.errors import SpwnEnvError, UsageError
-from spwn_env.model.session import Session
+from spwn_env.model.record import Parent, Request
+from spwn_env.model.repo import find_repo
+from spwn_env.model.session import Session, loaded_sessions
 from spwn_env.util import files, process
 
 _SIGNATURE = b"Written by `spwn-env init`."
@@ -39,6 +41,29 @@ def is_deleting_a_shell_of(session: Session) -> bool:
         and os.environ.get("SPWN_TERMINAL_ID", "") not in ("", session.id)
         and not os.environ.get("SPWN_BRANCH")
     )
+
+
+def parent_of_fork(request: Request) -> Parent | None:
+    """spwn starts a fork from its parent's branch, and any other session from the project's."""
+    # With either of these, the hook is being run again for a session that has been in use.
+    is_new = not (os.environ.get("SPWN_EXEC") or os.environ.get("SPWN_SESSION_ID"))
+    if not (is_new and request.base and request.project):
+        return None
+    with suppress(UsageError):
+        project = find_repo(request.project)
+        for other in loaded_sessions() if request.base != project.branch else ():
+            repo = other.record.repo if other.record.spec else None
+            if (
+                not repo
+                or repo.common_dir != project.common_dir
+                or not other.record.request.project
+            ):
+                continue
+            # spwn goes by the branch that it made, whichever the session has checked out since.
+            branches = (repo.branch, f"spwn/{other.id.partition('-')[0]}")
+            if request.base in branches and repo.worktree not in (project.worktree, request.folder):
+                return Parent(other.id, "found")
+    return None
 
 
 def why_no_hook_fires(project: Path) -> SpwnEnvError | None:

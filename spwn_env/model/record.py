@@ -23,6 +23,13 @@ class Request(Frozen, frozen=True):
     base: str | None = None  # the branch that the session's own started from
 
 
+class Parent(NamedTuple):
+    """The session that a new one is to be a copy of."""
+
+    id: str
+    how: Literal["asked", "found"]
+
+
 class Endpoint(Frozen, frozen=True):
     """How to reach a container engine."""
 
@@ -98,6 +105,10 @@ class State(Struct):
     folders: list[int] = []  # the inodes of the bound worktree and of our own mounted folders
     sources: dict[str, int] = {}  # each mounted path -> its inode; 0 for a file
     outputs: list[str] | None = None  # the folders of a cached setup that are mounts
+    setup_snapshot: str = ""  # its image's tag; the first release noted none
+    # The key of the cached setup that the services' data has been through, or "part" of one.
+    rows_key: str = ""
+    former_worktrees: list[str] = []  # paths that copied files may name, which show the worktree
     empty_folders: list[str] = []  # mount points that we made in the worktree
     guards: dict[str, Any] | None = None  # the first release's read-only mounts in the git folder
     has_private_git: bool = False
@@ -131,6 +142,8 @@ class Record(Struct, kw_only=True):
     stage: Literal["planned", "creating", "created"] = "planned"
     was_ready: bool = False  # until then, a retry reads the config again: it may have been fixed
     done: list[str] = []  # the steps that have succeeded in this environment
+    forked_from: str | None = None  # the id of its parent
+    fork: Literal["asked", "found"] | None = None  # how we know that, until it has been copied
     shell: str = "/bin/sh"
     ports: dict[str, str] = {}  # a port inside -> its URL on the host
     state: State = field(default_factory=State, name="place")

@@ -67,6 +67,7 @@ class Session:
     home_dir = _File("home")  # a sandbox's
     features_dir = _File("features")  # where a devcontainer's features are built
     compose_file = _File("compose.json")
+    copy_lock = _File("copying")  # held while a fork reads this session
     labels_file = _File("labels")
     alerts = _File("alerts")  # what changed that no mount could protect
     passed_names = _File("passed")  # of the host's variables that it was given

@@ -157,6 +157,7 @@ class Spec(Frozen, frozen=True):
     copy: tuple[str, ...] = ()
     workspace: Literal["bind", "sync"] = "bind"
     git: Literal["private", "shared"] = "private"
+    fork: bool = True  # whether a host's fork of a session starts as a copy of its environment
     idle_timeout: float = 1800  # seconds
     env: dict[str, str] = {}
     pass_env: tuple[str, ...] = ()

@@ -44,12 +44,29 @@ class Written(NamedTuple):
 class SetupResult(NamedTuple):
     outputs: dict[str, Path]  # by name in the worktree: the folder or the file in the cache
     unlisted: tuple[str, ...]
+    is_whole: bool = True  # False: the session has data of its own, which this setup has not seen
 
 
 class Leftover(NamedTuple):
     what: str
     remove: Callable[[], object]  # returns False, or raises, if it turns out to be needed
     is_cache: bool = False
+
+
+class Copier(ABC):
+    """Gives a new environment what its parent's has. The caller holds the parent's lock."""
+
+    @abstractmethod
+    def begin(self, *, with_container: bool) -> None:
+        """Before `create`: copy what it and its services need from their first moment."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """It runs: fill what was made with it."""
+
+    @abstractmethod
+    def undo(self) -> None:
+        """After a failure: put the worktree back as it was."""
 
 
 class Provider(ABC):
@@ -59,7 +76,7 @@ class Provider(ABC):
     machine raises Unreachable within ten seconds.
     """
 
-    can_stop = False
+    can_stop = can_fork = False
 
     def __init__(self, session: Session, spec: Spec) -> None:
         self.session, self.spec = session, spec
@@ -86,6 +103,9 @@ class Provider(ABC):
 
     @abstractmethod
     def system(self) -> System: ...
+
+    def copier(self, parent: Session) -> Copier:
+        raise NotImplementedError
 
     def create(self, plan: Plan) -> None:  # noqa: B027
         """Make and start the environment."""
@@ -252,6 +272,20 @@ class SyncProvider(Provider):
     def reach_copy(self, status: Status) -> bool:
         """For a last sync with one that is not running. False if its copy is gone."""
         return False
+
+    def is_copy_new(self) -> bool:
+        """Before `create`: whether no earlier environment has left a copy."""
+        raise NotImplementedError
+
+    def take_snapshot(
+        self, key: str, plan: Plan, set_up: Callable[[], None], secrets: Sequence[str]
+    ) -> tuple[str | None, tuple[str, ...]]:
+        """Call `set_up`, and cache the new environment as that leaves it. Returns the file that
+        holds one of `secrets`, in which case nothing is cached, and what `outputs` leaves out."""
+        raise NotImplementedError
+
+    def fill_from_snapshot(self) -> None:
+        """Put in the copy the outputs of the cached setup that it started from."""
 
     def has_ended(self) -> bool:
         """Whether it was being removed by others, and now has been."""

@@ -74,7 +74,7 @@ _local = Support(
 # By provider, or by "provider, mode".
 TABLE = {
     "docker": _docker,
-    "docker, sync": _docker._replace(ignored=("setup.inputs", "git"), workspace="sync"),
+    "docker, sync": _docker._replace(ignored=("git",), workspace="sync"),
     "local": _local,
     "local, sandbox": _local._replace(
         implementation="process.sandbox:SandboxProvider",

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from spwn_env import scripts
+from spwn_env.errors import SpwnEnvError
 from spwn_env.features import setup_files
 from spwn_env.model.plan import Plan
 from spwn_env.model.record import Image
@@ -14,6 +15,7 @@ from spwn_env.model.session import RUN_INSIDE, Session
 from spwn_env.model.spec import CACHEABLE, Mount
 from spwn_env.providers.base import SetupResult, Written
 from spwn_env.providers.docker import container, privileges, snapshots, user_image
+from spwn_env.providers.docker.cached_rows import CachedRows
 from spwn_env.providers.docker.container import Container
 from spwn_env.providers.docker.engine import EngineError
 from spwn_env.providers.docker.snapshots import Snapshot
@@ -28,6 +30,8 @@ class CachedSetup:
     def __init__(self, own: Container) -> None:
         self._own, self._engine, self._session = own, own.engine, own.session
         self._snapshot: Snapshot | None = None
+        self._has_outputs = True  # whether the session's folders start as the snapshot's
+        self._rows = CachedRows(own)
         with suppress(OSError):  # files of root's wait for `down`
             files.remove_tree(self._session.outputs_dir)
         self._folder = files.private_dir(self._session.outputs_dir / os.urandom(4).hex())
@@ -35,11 +39,41 @@ class CachedSetup:
     def use(self, key: str) -> SetupResult | None:
         for snapshot in snapshots.stored(key):
             if (about := snapshot.about) and (image := user_image.find(self._engine, snapshot.tag)):
-                snapshot.use(self._folder)
-                self._snapshot, self._session.state.image = snapshot, image
+                if not self._is_whole(snapshot):
+                    continue
+                self._hold(snapshot)
+                is_whole = self._rows.restore(snapshot, _image(self._session).tag)
+                self._session.state.image = image
                 outputs = {name: snapshot.output(i) for i, name in enumerate(about.outputs)}
-                return SetupResult(outputs, about.unlisted)
+                return SetupResult(outputs, about.unlisted, is_whole)
         return None
+
+    def inherit(self, parent: Session) -> bool:
+        """Mount what a fork's parent mounts. True if those folders then start as its own did."""
+        noted, cache = parent.state.outputs, parent.spec.cache
+        self._session.state.outputs = list(
+            cache.outputs if cache and noted is None else noted or ()
+        )
+        snapshot = _snapshot_of(parent)
+        if snapshot.about and not snapshot.is_of_fork:
+            self._hold(snapshot)
+        self._has_outputs = bool(self._snapshot and markers(parent))
+        return self._has_outputs
+
+    def _is_whole(self, snapshot: Snapshot) -> bool:
+        return self._rows.can_use(snapshot)
+
+    @property
+    def _image(self) -> Image:
+        return _image(self._session)
+
+    def _git_folders(self) -> tuple[str, str]:
+        """Where setup-git.sh keeps its notes, and the git folder, inside."""
+        return f"{RUN_INSIDE}/{_GIT_NOTES}", self._session.repo.common_dir
+
+    def _hold(self, snapshot: Snapshot) -> None:
+        snapshot.use(self._folder)
+        self._snapshot, self._session.state.setup_snapshot = snapshot, snapshot.tag
 
     def make(
         self,
@@ -52,7 +86,8 @@ class CachedSetup:
         take_from_root: Callable[..., None],
     ) -> str | None:
         """Returns the file that holds a secret, if that is why nothing was cached."""
-        session, snapshot, worktree = self._session, Snapshot.new(key), self._session.repo.worktree
+        session, worktree = self._session, self._session.repo.worktree
+        snapshot, has_own_rows = Snapshot.new(key, session), self._rows.are_its_own()
         mounted = {name: snapshot.folder / f"new-{i}" for i, name in enumerate(plan.outputs)}
         try:
             try:
@@ -65,22 +100,26 @@ class CachedSetup:
                 start(plan)
                 self._git("before")
                 written = set_up()
+                session.state.rows_key = key
                 self._git("save")
                 kept = [f"{worktree}/{name}" for name in written.outputs]
                 if leak := self._file_with_a_secret([*kept, f"{RUN_INSIDE}/{_GIT_NOTES}"], secrets):
                     return leak
-                self._commit(snapshot)
+                size = self._commit(snapshot)
             finally:
                 container.remove(self._engine, session, session.name)
                 take_from_root(str(snapshot.folder))
-            self._finish(snapshot, mounted, written)
+            rows, more = (
+                (None, 0) if has_own_rows else self._rows.save(snapshot, _image(session).tag)
+            )
+            self._finish(snapshot, mounted, written, size + more, rows)
         finally:
             files.remove_tree(self._git_notes)
             if not snapshot.about:
-                files.remove_tree(snapshot.folder)
+                with suppress(SpwnEnvError):  # then `gc` does it
+                    snapshot.remove(self._engine)
         snapshot.use(session.folder)  # so that it is not surplus itself
-        for old in list(snapshots.surplus()):
-            old.drop()
+        snapshots.trim()
         snapshot.marker(session.folder).unlink()
         return None
 
@@ -99,10 +138,10 @@ class CachedSetup:
 
     def _git(self, action: str) -> None:
         repo, system = self._session.repo, _image(self._session).system
-        paths = (repo.common_dir, repo.worktree, system.programs.get("git", "/bin/git"))
+        paths = (*self._git_folders(), repo.worktree, system.programs.get("git", "/bin/git"))
         script = scripts.source("inside/setup-git.sh")
         try:
-            self._own.sh(system.user, script, action, f"{RUN_INSIDE}/{_GIT_NOTES}", *paths)
+            self._own.sh(system.user, script, action, *paths)
         except EngineError as error:
             output.warn(f"Git hooks and settings that setup made may be missing. {error.cause}")
 
@@ -121,14 +160,19 @@ class CachedSetup:
         )
         return os.fsdecode(found).partition("\n")[0] or None
 
-    def _commit(self, snapshot: Snapshot) -> None:
+    def _commit(self, snapshot: Snapshot) -> int:
         session, engine = self._session, self._engine
         system = user_image.probe(engine, session.name, _image(session).system)
-        labels = {container.CACHE_LABEL: "snapshot"}
-        labels[user_image.SYSTEM_LABEL] = container.as_label(system)
-        container.commit(engine, session, session.name, snapshot.tag, labels)
+        return snapshot.commit(engine, session, system)
 
-    def _finish(self, snapshot: Snapshot, mounted: Mapping[str, Path], written: Written) -> None:
+    def _finish(
+        self,
+        snapshot: Snapshot,
+        mounted: Mapping[str, Path],
+        written: Written,
+        size: int,
+        rows: tuple[str, ...] | None,
+    ) -> None:
         """Move setup's files into the snapshot. Nothing runs that could swap one for a link."""
         session, engine, worktree = self._session, self._engine, self._session.repo.worktree
         assert session.spec.cache
@@ -147,16 +191,17 @@ class CachedSetup:
             setup_files.move(notes, snapshot.git_changes)
         hooks = snapshot.git_changes / "work"
         unlisted = tuple(name for name in written.unlisted if not os.path.lexists(hooks / name))
-        layer = engine.api("GET", f"/images/{snapshot.tag}/history")[0]["Size"]
         du = [process.require("du", "Install coreutils."), "-sk", str(snapshot.folder)]
-        size = layer + 1024 * int(process.run(du, timeout=600).stdout.split()[0])
+        size += 1024 * int(process.run(du, timeout=600).stdout.split()[0])
         about = (session.repo.main, engine.endpoint, size, tuple(outputs), unlisted)
-        snapshot.finish(snapshots.About(snapshots.VERSION, *about))
+        snapshot.finish(snapshots.About(snapshots.VERSION, *about, rows=rows))
 
     def run_on_overlays(self, targets: list[str], run: Run) -> bool:
         """False where the engine does not mount them, with no container left."""
         snapshot, session = self._snapshot, self._session
-        if not (snapshot and targets) or (ignored := snapshot.folder / "no-overlay").exists():
+        if not (snapshot and targets and self._has_outputs):
+            return False
+        if (ignored := snapshot.folder / "no-overlay").exists():
             return False
         # The kernel's option list has no quoting for these.
         is_awkward = re.search(r'[,:\\"]', f"{snapshot.folder}{self._folder}")
@@ -197,7 +242,7 @@ class CachedSetup:
         if not fill_first:
             run(mounts)
         for index, copy in enumerate(copies):
-            if self._snapshot:
+            if self._snapshot and self._has_outputs:
                 setup_files.fill(copy, self._snapshot.output(index))
         if fill_first:
             run(mounts)
@@ -207,12 +252,12 @@ def markers(session: Session) -> list[Path]:
     """Only an overlay goes on needing the snapshot."""
     overlays = (work.parent for work in session.outputs_dir.glob("*/*/work"))
     folders = {own.parent for own in overlays if _was_mounted(own)}
-    return [Snapshot.tagged(_image(session).tag).marker(folder) for folder in folders]
+    return [_snapshot_of(session).marker(folder) for folder in folders]
 
 
 def do_without_snapshot(session: Session) -> None:
     """The cache was deleted. Put empty folders under the overlays, and have setup fill them."""
-    snapshot = Snapshot.tagged(_image(session).tag)
+    snapshot = _snapshot_of(session)
     for own in (work.parent for work in session.outputs_dir.glob("*/*/work")):
         files.private_dir(snapshot.output(int(own.name)))
         if not snapshot.marker(own.parent).exists():
@@ -220,6 +265,10 @@ def do_without_snapshot(session: Session) -> None:
     cached = session.spec.steps_of(CACHEABLE)
     session.record.done = [name for name in session.record.done if name not in cached]
     session.save()
+
+
+def _snapshot_of(session: Session) -> Snapshot:
+    return Snapshot.tagged(session.state.setup_snapshot or _image(session).tag)
 
 
 def _image(session: Session) -> Image:

@@ -1,10 +1,11 @@
 """A session's containers: one to be made, and one that exists.
 
 A plain one is started through the API, which saves the 40 ms of the `docker` command. Only the
-flags that every session has are translated, and all else is left to the command.
+flags that we add ourselves are translated, and all else is left to the command.
 """
 
 import os
+import re
 from binascii import a2b_base64, b2a_base64
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -25,6 +26,7 @@ from spwn_env.util import files
 NAME_LABEL = "spwn-env.name"
 RECORD_LABEL = "spwn-env.record"
 CACHE_LABEL = "spwn-env.cache"
+READS_LABEL = "spwn-env.reads"  # on a helper that has mounted the volumes of this other session
 WORKSPACE_LABEL = "spwn-env.workspace"  # on a volume that may hold unsynced work
 RELAY = "spwn-env-relay"  # in the command line of each process of the ports' relay
 ENDED = "spwn-env: the command exited with"
@@ -65,7 +67,8 @@ class ContainerSpec(msgspec.Struct):
 
         config = _api_settings(args, self.mounts)
         if config and _command_adds_nothing(engine):
-            labels = session.labels | ({RECORD_LABEL: self.record} if self.record else {})
+            labels = config.get("Labels", {}) | session.labels
+            labels |= {RECORD_LABEL: self.record} if self.record else {}
             config |= {"Image": self.image, "Labels": labels}
             config |= {"Entrypoint": ["/bin/sh"], "Cmd": command}
             _run_through_api(engine, name, config, self.env | self.secret_env)
@@ -155,8 +158,9 @@ def remove(engine: Engine, session: Session, name: str) -> bool:
 def remove_all(engine: Engine, name: str) -> None:
     """Remove every object of the session of that name."""
     label = f"{NAME_LABEL}={name}"
-    for found in engine.labelled("containers", label):
-        delete(engine, found["Id"])
+    for each in (label, f"{READS_LABEL}={name}"):
+        for found in engine.labelled("containers", each):
+            delete(engine, found["Id"])
     for kind, key in (("networks", "Id"), ("volumes", "Name")):
         for found in engine.labelled(kind, label):
             engine.api("DELETE", f"/{kind}/{found[key]}")
@@ -186,14 +190,26 @@ def delete(engine: Engine, container_id: str) -> None:
 
 
 def commit(
-    engine: Engine, session: Session, name: str, tag: str, labels: Mapping[str, str]
+    engine: Engine,
+    session: Session,
+    name: str,
+    tag: str,
+    labels: Mapping[str, str],
+    *,
+    env: Mapping[str, str] | None = None,
+    pause: bool = True,
 ) -> None:
-    """Make an image of a container. It is shared, so it loses the session's labels."""
+    """Make an image of a container. It is shared, so it loses the session's labels. It keeps
+    the container's variables, but for those that `env` replaces."""
     labels = {**dict.fromkeys([*session.labels, RECORD_LABEL], "none"), **labels}
     repository, _, version = tag.rpartition(":")
     query = [("container", name), ("repo", repository), ("tag", version)]
     query += [("changes", f"LABEL {key}={value}") for key, value in labels.items()]
-    if engine.api("POST", f"/commit?{urlencode(query)}", {}, timeout=3600) is None:
+    query += [] if pause else [("pause", "false")]
+    # Podman takes variables only as changes.
+    query += [("changes", f'ENV {key}=""') for key in env or () if key.startswith("SPWN_ENV_")]
+    config = {"Env": [f"{key}={value}" for key, value in env.items()]} if env else {}
+    if engine.api("POST", f"/commit?{urlencode(query)}", config, timeout=3600) is None:
         raise EngineError(f"the container {name} was removed while we worked on it")
 
 
@@ -213,22 +229,44 @@ def _api_settings(args: Sequence[str], mounts: Sequence[Mount]) -> dict[str, Any
                 config["Healthcheck"] = {"Test": ["NONE"]}
             case ["--pids-limit", count] if count.isdecimal():
                 host["PidsLimit"] = int(count)
-            case ["--security-opt", "no-new-privileges"]:
-                host["SecurityOpt"] = ["no-new-privileges"]
+            case ["--security-opt", "no-new-privileges" | "label=disable" as option]:
+                host.setdefault("SecurityOpt", []).append(option)
+            case ["--label", label] if label.startswith("spwn-env."):
+                config.setdefault("Labels", {}).update([label.partition("=")[::2]])
+            case ["--network", name] if re.fullmatch(r"none|spwn-env-[\w-]+", name):
+                host["NetworkMode"] = name
+            case ["--dns", "127.0.0.1" as address]:
+                host["Dns"] = [address]
+            case ["--publish", ports] if re.fullmatch(r"127\.0\.0\.1:\d+:\d+", ports):
+                publish(config, *ports.split(":")[1:])
             case _:
                 return None
-    if any(mount.kind != "bind" for mount in mounts):
-        return None
-    host["Mounts"] = [
-        {
-            "Type": "bind",
-            "Source": _text(m.source),
-            "Target": _text(m.target),
-            "ReadOnly": m.read_only,
-        }
-        for m in mounts
-    ]
-    return config
+    host["Mounts"] = list(map(_api_mount, mounts))
+    return config if all(host["Mounts"]) else None
+
+
+def _api_mount(mount: Mount) -> dict[str, Any] | None:
+    described: dict[str, Any] = {"Type": mount.kind, "ReadOnly": mount.read_only}
+    described |= {"Source": _text(mount.source), "Target": _text(mount.target)}
+    for option in mount.options if mount.kind == "volume" else ():
+        options = described.setdefault("VolumeOptions", {})
+        match option.split("=", 2):
+            case ["volume-nocopy", "true"]:
+                options["NoCopy"] = True
+            case ["volume-label", key, value]:
+                options.setdefault("Labels", {})[key] = _text(value)
+            case ["volume-opt", key, value]:
+                options.setdefault("DriverConfig", {"Options": {}})["Options"][key] = _text(value)
+            case _:
+                return None
+    return None if mount.kind == "tmpfs" else described
+
+
+def publish(config: dict[str, Any], outside: object, inside: object) -> None:
+    """Add a port on the loopback of the engine's machine, to a request for a new container."""
+    config.setdefault("ExposedPorts", {})[f"{inside}/tcp"] = {}
+    bound = config["HostConfig"].setdefault("PortBindings", {}).setdefault(f"{inside}/tcp", [])
+    bound.append({"HostIp": "127.0.0.1", "HostPort": str(outside)})
 
 
 def _command_adds_nothing(engine: Engine) -> bool:

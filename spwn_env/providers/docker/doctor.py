@@ -48,7 +48,9 @@ def diagnose(spec: Spec) -> Iterator[Finding]:
         yield Finding("image", "warning", f"{spec.image} is not on the engine.", remedy)
     for snapshot in snapshots.stored():
         if about := snapshot.about:
-            holds = ", ".join([*about.outputs, "the container's changes"])
+            own = f"the container that {about.fork} was forked from" if about.fork else ""
+            rows = ["the services' data"] * bool(about.rows)
+            holds = own or ", ".join([*about.outputs, *rows, "the container's changes"])
             users = f"sessions using it: {snapshot.users}"
             yield Finding(
                 "snapshot", "ok", f"{about.repo}: {holds}; {output.size(about.size)}; {users}"

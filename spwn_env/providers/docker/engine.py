@@ -5,6 +5,7 @@ and importing the SDK two hundred. A call that is slow goes on only while the en
 """
 
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -131,6 +132,27 @@ class Engine:
         listed = (found["Volumes"] if kind == "volumes" else found) or []
         # Callers delete what they get, and a proxy may have dropped the filter.
         return [each for each in listed if _has_labels(each.get("Labels") or {}, labels)]
+
+    def logs(self, container: str) -> bytes:
+        status, content = self._request(
+            "GET", f"/containers/{container}/logs?stdout=1&stderr=1", None, 30
+        )
+        return b"".join(replies.outputs(content)) if status == 200 else b""
+
+    def execute(self, container: str, user: str, command: Sequence[str]) -> bytes:
+        """The output of a command of ours that must succeed, without the time of `docker exec`."""
+        attached = dict.fromkeys(("AttachStdout", "AttachStderr"), True)
+        wanted = {**attached, "User": user, "Cmd": command, "WorkingDir": "/", "Env": ["LC_ALL=C"]}
+        status, content = self._request("POST", f"/containers/{container}/exec", wanted, 120)
+        if not (status == 201 and (id := re.search(rb'"Id":\s*"(\w+)"', content))):
+            self._require_working()
+            raise EngineError(replies.complaint(content) or f"{container} cannot be entered")
+        path = f"/exec/{id[1].decode()}"
+        status, content = self._request("POST", f"{path}/start", {"Tty": False}, 300)
+        printed, errors = replies.outputs(content) if status == 200 else (b"", content)
+        if status != 200 or (self.api("GET", f"{path}/json") or {}).get("ExitCode"):
+            raise EngineError((errors or printed).decode(errors="replace"))
+        return printed
 
     def run(
         self,

@@ -20,13 +20,17 @@ def leftovers(down: Down) -> Iterator[Leftover]:
     for snapshot in snapshots.stored():
         if not snapshot.users:
             of = f"of {about.repo}" if (about := snapshot.about) else "that was never finished"
-            yield Leftover(f"a setup snapshot {of}", snapshot.drop, is_cache=True)
+            kind = "fork's" if snapshot.is_of_fork else "setup"
+            yield Leftover(f"a {kind} snapshot {of}", snapshot.drop, is_cache=True)
     for engine in _engines():
         try:
             yield from _orphans(engine, down)
+            for kind, name in snapshots.strays(engine):
+                remove = partial(_remove, engine, kind, name)
+                yield Leftover(f"the {kind[:-1]} {name}, whose snapshot is gone", remove)
             yield from _outdated_images(engine)
             for tag in build.unused_images(engine):
-                yield Leftover(f"the image {tag}", partial(_remove_image, engine, tag))
+                yield Leftover(f"the image {tag}", partial(_remove, engine, "images", tag))
         except Unreachable as error:
             output.warn(f"{error.cause} It was not searched.")
 
@@ -79,11 +83,11 @@ def _outdated_images(engine: Engine) -> Iterator[Leftover]:
         base = engine.inspect("images", image["Labels"][user_image.BASE_LABEL])
         if image["Id"] not in used and not (base and base["RepoTags"]):
             name = (image["RepoTags"] or [image["Id"]])[0]
-            yield Leftover(f"the image {name}", partial(_remove_image, engine, name))
+            yield Leftover(f"the image {name}", partial(_remove, engine, "images", name))
 
 
-def _remove_image(engine: Engine, name: str) -> bool:
+def _remove(engine: Engine, kind: str, name: str) -> bool:
     with suppress(EngineError):  # a container or a snapshot has come to need it
-        engine.api("DELETE", f"/images/{name}")
+        engine.api("DELETE", f"/{kind}/{name}")
         return True
     return False

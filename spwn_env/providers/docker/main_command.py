@@ -9,10 +9,9 @@ from spwn_env.model.plan import Plan
 from spwn_env.model.spec import Spec
 from spwn_env.providers.docker import privileges
 from spwn_env.providers.docker.container import ENDED, Container, ContainerSpec
-from spwn_env.util import output, process
+from spwn_env.util import files, output, process
 
 _TIME_TO_FAIL = 0.3  # seconds
-_SYNCED = "/tmp/.spwn-env-synced"  # any user may see it, and a new container lacks it
 
 
 def describe(new: ContainerSpec, spec: Spec, plan: Plan, image: Any) -> None:
@@ -38,14 +37,14 @@ def describe(new: ContainerSpec, spec: Spec, plan: Plan, image: Any) -> None:
     new.args += [f"--workdir={spec.working_dir}"] if spec.working_dir else []
     new.env |= spec.env | plan.env
     if plan.copy:
-        wait = f"until [ -e {_SYNCED} ]; do sleep 0.1 || sleep 1; done"
+        wait = f"until [ -e {_synced(plan)} ]; do sleep 0.1 || sleep 1; done"
         new.entrypoints.insert(0, wait)
 
 
 def release(own: Container, plan: Plan) -> None:
     """The worktree's files are there. Say so if the command fails at once."""
     if plan.copy:
-        own.sh(plan.system.user, ': >"$1"', _SYNCED)
+        own.sh(plan.system.user, ': >"$1"', _synced(plan))
     if not own.session.spec.override_command:
         time.sleep(_TIME_TO_FAIL)
         said = printed(own, 10)
@@ -61,3 +60,8 @@ def printed(own: Container, lines: int) -> str:
     argv = own.engine.argv("logs", f"--tail={lines}", own.name)
     done = process.run(argv, env=own.engine.environment(), timeout=30)
     return output.harmless(done.stdout + done.stderr).strip()
+
+
+def _synced(plan: Plan) -> str:
+    """A file that any user may see, and that a new container lacks, even one from a snapshot."""
+    return f"/tmp/.spwn-env-synced-{files.digest(plan.worktree)}"

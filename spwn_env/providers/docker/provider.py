@@ -21,6 +21,7 @@ from spwn_env.model.system import REMOTE, Machine, System
 from spwn_env.providers import mounts, support
 from spwn_env.providers.base import (
     BindProvider,
+    Copier,
     Keep,
     Leftover,
     Observation,
@@ -40,6 +41,7 @@ from spwn_env.util import files, output
 if TYPE_CHECKING:
     from spwn_env.providers.docker.cached_setup import CachedSetup
     from spwn_env.providers.docker.sidecars import Sidecars
+    from spwn_env.providers.docker.synced_setup import SyncedSetup
     from spwn_env.transports.ssh import SshTransport
 
 # On an engine that cannot mount the host's files, all sessions read one copy of each agent.
@@ -47,7 +49,7 @@ _AGENTS = Mount("spwn-env-agents", "/run/spwn-env/agents", read_only=True, kind=
 
 
 class DockerProvider(BindProvider, SyncProvider):
-    can_stop = True
+    can_stop = can_fork = True
 
     def __init__(self, session: Session, spec: Spec) -> None:
         super().__init__(session, spec)
@@ -95,6 +97,11 @@ class DockerProvider(BindProvider, SyncProvider):
 
     def system(self) -> System:
         return self._image.system
+
+    def copier(self, parent: Session) -> Copier:
+        from spwn_env.providers.docker.fork import DockerFork
+
+        return DockerFork(self._container, parent, self._cache if self.spec.cache else None)
 
     def create(self, plan: Plan) -> None:
         if not plan.outputs:
@@ -145,7 +152,7 @@ class DockerProvider(BindProvider, SyncProvider):
         container.stop(engine, found)
 
     def destroy(self, keep: Keep) -> None:
-        from spwn_env.providers.docker import ownership, volumes
+        from spwn_env.providers.docker import ownership, snapshots, volumes
 
         session, engine = self.session, self._engine
         for name in (session.name, user_image.helper_name(session)):
@@ -156,14 +163,15 @@ class DockerProvider(BindProvider, SyncProvider):
             container.remove_all(engine, session.name)
         elif keep == "volumes":
             volumes.remove_copy(engine, session)
-        if keep == "all" or self._is_synced:
-            return
-        with suppress(OSError):
-            files.remove_tree(session.outputs_dir)
-        image = session.state.image
-        tag = image.tag if image else session.record.fingerprints["image"]
-        ours = map(str, (session.run_dir, session.outputs_dir, session.private_git.parent))
-        ownership.reclaim(engine, session, tag, session.repo, *ours)
+        if keep != "all" and not self._is_synced:
+            with suppress(OSError):
+                files.remove_tree(session.outputs_dir)
+            image = session.state.image
+            tag = image.tag if image else session.record.fingerprints["image"]
+            ours = map(str, (session.run_dir, session.outputs_dir, session.private_git.parent))
+            ownership.reclaim(engine, session, tag, session.repo, *ours)
+        if snapshots.drop_of_fork(engine, session):
+            session.state.image = user_image.find(engine, self._user_tag())
 
     def files_changed(self, *paths: str) -> None:
         if shared := self._shared:
@@ -337,6 +345,24 @@ class DockerProvider(BindProvider, SyncProvider):
         self.run_bare(volumes.of_copy(engine, session, session.paths))
         return True
 
+    def is_copy_new(self) -> bool:
+        return self._synced_cache.is_copy_new
+
+    def take_snapshot(
+        self, key: str, plan: Plan, set_up: Callable[[], None], secrets: Sequence[str]
+    ) -> tuple[str | None, tuple[str, ...]]:
+        def as_the_user() -> None:
+            set_up()
+            self.after_steps()
+
+        taken = self._synced_cache.take(key, as_the_user, secrets)
+        if self.spec.service_models and (sidecars := self._sidecars()):
+            sidecars.start(lambda: plan)
+        return taken
+
+    def fill_from_snapshot(self) -> None:
+        self._synced_cache.fill()
+
     def describe_copy(self, paths: RemotePaths) -> str:
         machine = f" on {self.spec.ssh.host}" if self.spec.ssh else ""
         return f"the Docker volume {self.session.name}-work{machine}"
@@ -398,10 +424,13 @@ class DockerProvider(BindProvider, SyncProvider):
 
         return build.base_image(self._engine, self.session, spec)
 
+    def _user_tag(self) -> str:
+        return user_image.tag_for(self.session.record.fingerprints["image"], self.spec)
+
     def _user_image(self) -> Image:
         """The resolved image, with the host's uid as a user."""
         engine, spec, fingerprints = self._engine, self.spec, self.session.record.fingerprints
-        if not (image := user_image.find(engine, user_image.tag_for(fingerprints["image"], spec))):
+        if not (image := user_image.find(engine, self._user_tag())):
             base = engine.inspect("images", fingerprints["image"]) or self._base_image()
             fingerprints["image"] = base["Id"]
             image = user_image.derive(engine, self.session, base, spec)
@@ -448,10 +477,17 @@ class DockerProvider(BindProvider, SyncProvider):
             sidecars.attach(new, plan)
         if self.spec.workspace_folder:
             self._add_second_paths(new)
-        record = replace(session.record, stage="created", was_ready=True)
+        if session.state.former_worktrees:
+            from spwn_env.providers.docker import second_paths
+
+            free = second_paths.free(session.state.former_worktrees, new.mounts)
+            new.mounts = second_paths.repeated(new.mounts, session.repo.worktree, free)
+            mounts.make_mount_points(new.mounts)
+        record = replace(session.record, stage="created", was_ready=True, fork=None)
         if not plan.for_setup and len(label := container.as_label(record)) < 60_000:
             new.record = label  # within Docker's longest line
-        with self._mounting(mount.source for mount in new.mounts if mount.kind == "bind"):
+        binds = (mount.source for mount in new.mounts if mount.kind == "bind")
+        with self._mounting(binds), sidecars.starting_beside(plan) if sidecars else nullcontext():
             new.run(own.engine, session, own.name)
         mounts.note_sources(session, new.mounts)
         if sidecars:
@@ -557,7 +593,13 @@ class DockerProvider(BindProvider, SyncProvider):
     def _cache(self) -> "CachedSetup":
         from spwn_env.providers.docker.cached_setup import CachedSetup
 
-        return CachedSetup(self._container)
+        return self._synced_cache if self._is_synced else CachedSetup(self._container)
+
+    @cached_property
+    def _synced_cache(self) -> "SyncedSetup":
+        from spwn_env.providers.docker.synced_setup import SyncedSetup
+
+        return SyncedSetup(self._container)
 
     @cached_property
     def _ssh(self) -> "SshTransport":

@@ -85,6 +85,16 @@ def decode(path: str, body: bytes) -> Any:
     return answer
 
 
+def outputs(body: bytes) -> tuple[bytes, bytes]:
+    """Standard output and error, from frames of: which one, three zeros, a length, and the text."""
+    streams, start = (bytearray(), bytearray()), 0
+    while start + 8 <= len(body):
+        end = start + 8 + int.from_bytes(body[start + 4 : start + 8])
+        streams[body[start] > 1].extend(body[start + 8 : end])
+        start = end
+    return bytes(streams[0]), bytes(streams[1])
+
+
 def complaint(body: bytes) -> str:
     """The message of an engine's error. Empty for another server's, such as a proxy's."""
     try:

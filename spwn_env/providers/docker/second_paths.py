@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from spwn_env.model.repo import Repo
 from spwn_env.model.spec import Mount, Spec
+from spwn_env.util import files
 
 
 def of(spec: Spec, repo: Repo) -> list[str]:
@@ -23,6 +24,18 @@ def of(spec: Spec, repo: Repo) -> list[str]:
         p for p in paths if not (worktree.is_relative_to(p) or Path(p).is_relative_to(worktree))
     )
     return list(dict.fromkeys(apart))
+
+
+def free(paths: Iterable[str], mounts: list[Mount]) -> list[str]:
+    """Those with no mount at or below them, and none around them but one of ours."""
+    ours = files.state_dir().resolve()
+
+    def is_in_the_way(mount: Mount, path: str) -> bool:
+        is_ours = mount.kind == "bind" and Path(mount.source).resolve().is_relative_to(ours)
+        is_around = Path(path).is_relative_to(mount.target) and not is_ours
+        return is_around or Path(mount.target).is_relative_to(path)
+
+    return [path for path in paths if not any(is_in_the_way(mount, path) for mount in mounts)]
 
 
 def repeated(mounts: list[Mount], worktree: str, paths: Iterable[str]) -> list[Mount]:

@@ -54,7 +54,8 @@ def problem(engine: Engine, session: Session, own: Any) -> str | None:
 
 
 def start(engine: Engine, session: Session, plan: Plan) -> None:
-    """Start what is not running as it should, and wait until all of it is healthy."""
+    """Start what is not running as it should, and wait until all of it is healthy. Only a
+    devcontainer's services need the session's container to be there."""
     own = container.find(engine, session, session.name)
     before = _containers(engine, session)
     for found in before.values():
@@ -67,7 +68,7 @@ def start(engine: Engine, session: Session, plan: Plan) -> None:
         ):
             engine.api("POST", f"/containers/{found['Id']}/stop")
     output.say(f"starting {', '.join(session.spec.service_models)}")
-    project = _project(engine, session, plan, own["Id"])
+    project = _project(engine, session, plan, own["Id"] if own else "")
     for name, service in project["services"].items():
         # Compose would replace a container that was made without the cap.
         if name not in before or _has_capped_log(before[name]):
@@ -97,6 +98,17 @@ def remove(engine: Engine, session: Session, *, spare: Mapping[str, object]) -> 
     for name, found in _containers(engine, session).items():
         if name not in spare:
             container.delete(engine, found["Id"])
+
+
+def stop_those_with_data(engine: Engine, session: Session) -> dict[str, str]:
+    """Returns their volumes, as `volumes.of_data` does. The next `start` brings them back."""
+    data = volumes.of_data(engine, session)
+    listed = engine.labelled("containers", f"{container.NAME_LABEL}={session.name}", _NETWORK_LABEL)
+    mounted = [
+        {mount.get("Name") for mount in each["Mounts"]} & {*data.values()} for each in listed
+    ]
+    container.stop(engine, [each for each, names in zip(listed, mounted, strict=True) if names])
+    return {key: name for key, name in data.items() if any(name in names for names in mounted)}
 
 
 def logs(engine: Engine, session: Session) -> Iterator[str]:
@@ -230,6 +242,8 @@ def _has_capped_log(found: Any) -> bool:
 def _is_stranded(session: Session, found: Any, own: Any) -> bool:
     """Whether it shares a localhost that ended when the session's container last stopped."""
     attached = session.spec.services.attached if session.spec.services else ()
+    if not attached:
+        return False
     is_older: bool = found["State"]["StartedAt"] < own["State"]["StartedAt"]
     return (
         is_older

@@ -1,9 +1,11 @@
 """What is around a session's container: its network, proxy, ports, volumes and services."""
 
 import re
+import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from spwn_env import scripts
@@ -20,17 +22,23 @@ from spwn_env.providers.docker.container import RELAY, Container, ContainerSpec
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.util import output
 
-_CONFINED = (
-    *("--init", "--read-only", "--tmpfs=/tmp", "--cap-drop=ALL", "--pids-limit=1024"),
-    *("--security-opt=no-new-privileges", "--sysctl=net.ipv4.ip_forward=0"),
-    *("--log-driver=json-file", "--log-opt=max-size=1m", "--log-opt=max-file=2"),
-)
+_CONFINED = {
+    "Init": True,
+    "ReadonlyRootfs": True,
+    "Tmpfs": {"/tmp": ""},
+    "CapDrop": ["ALL"],
+    "PidsLimit": 1024,
+    "SecurityOpt": ["no-new-privileges"],
+    "Sysctls": {"net.ipv4.ip_forward": "0"},
+    "LogConfig": {"Type": "json-file", "Config": {"max-size": "1m", "max-file": "2"}},
+}
 _NOBODY = "65534:65534"
 
 
 class Sidecars:
     def __init__(self, own: Container, spec: Spec) -> None:
         self._own, self._spec = own, spec
+        self._has_services = False  # whether they were started beside the container
         self._engine, self._session = own.engine, own.session
         names = (a.removeprefix("--network=") for a in spec.run_args if a.startswith("--network="))
         self._network = next((name for name in names if name not in ("bridge", "default")), "")
@@ -79,9 +87,35 @@ class Sidecars:
         if plan.allow is None:
             new.args += [f"--publish=127.0.0.1:{p.outside}:{p.inside}" for p in state.ports]
         else:
-            _start_proxy(engine, session)
             new.args = [arg for arg in new.args if not arg.startswith("--dns=")]
             new.args.append(f"--dns={network.NO_DNS}")
+
+    @contextmanager
+    def starting_beside(self, plan: Plan) -> Iterator[None]:
+        """Around `docker run`: meanwhile start what does not need the container."""
+        described = self._spec.services
+        self._has_services = bool(plan.services and described and not described.main)
+        failures: list[BaseException] = []
+
+        def start() -> None:
+            try:
+                if plan.allow is not None:
+                    _start_proxy(self._engine, self._session)
+                if self._has_services:
+                    self._start_services(plan)
+            except BaseException as failure:
+                failures.append(failure)
+
+        (thread := threading.Thread(target=start, daemon=True)).start()
+        try:
+            yield
+        except Exception:  # but Ctrl-C does not wait
+            thread.join()
+            raise
+        thread.join()
+        for failure in failures:
+            container.remove(self._engine, self._session, self._own.name)
+            raise failure
 
     def repair(self) -> None:
         """Before the container starts, or when `inspect` found a fault. `start` does the rest."""
@@ -95,11 +129,14 @@ class Sidecars:
             engine.run("network", "connect", "--", self._network, session.name)
         session.state.ports_work = True
         _start_relay(self._own)
-        if self._spec.service_models:
-            try:
-                services.start(engine, session, plan())
-            except SetupFailed as failure:
-                session.note_failure("services", failure)
+        if self._spec.service_models and not self._has_services:
+            self._start_services(plan())
+
+    def _start_services(self, plan: Plan) -> None:
+        try:
+            services.start(self._engine, self._session, plan)
+        except SetupFailed as failure:
+            self._session.note_failure("services", failure)
 
     def after_steps(self) -> None:
         """A service may have crashed while setup ran."""
@@ -157,12 +194,12 @@ def _start_proxy(engine: Engine, session: Session) -> None:
         "CLIENTS": joined["IPAM"]["Config"][0]["Subnet"],
         "FORWARD": " ".join(f"{each.outside}:{session.name}:{each.inside}" for each in ports),
     }
-    args = [f"--name={name}", *_CONFINED]
-    args += [f"--label={key}={value}" for key, value in session.labels.items()]
-    args += [f"--env={key}={value}" for key, value in env.items()]
-    args += [f"--publish=127.0.0.1:{each.outside}:{each.outside}" for each in ports]
+    config: dict[str, Any] = {"Image": image, "Labels": session.labels, "HostConfig": {**_CONFINED}}
+    config["Env"] = [f"{key}={value}" for key, value in env.items()]
+    for each in ports:
+        container.publish(config, each.outside, each.outside)
     container.remove(engine, session, name)
-    engine.run("create", *args, image)
+    engine.api("POST", f"/containers/create?name={name}", config, timeout=300)
     member = {"Container": name, "EndpointConfig": {"Aliases": [PROXY_HOST]}}
     engine.api("POST", f"/networks/{joined['Id']}/connect", member)
     engine.api("POST", f"/containers/{name}/start")
@@ -177,7 +214,7 @@ def _refusals(engine: Engine, session: Session) -> str:
 
 
 def _proxy_log(engine: Engine, session: Session) -> str:
-    return engine.run("logs", _proxy_name(session)).decode(errors="replace")
+    return engine.logs(_proxy_name(session)).decode(errors="replace")
 
 
 def _wait_until_proxy_listens(engine: Engine, session: Session) -> None:
@@ -189,7 +226,7 @@ def _wait_until_proxy_listens(engine: Engine, session: Session) -> None:
                 f"The allow-list's proxy did not start, so neither will the session.\n{said}",
                 "Try again; `spwn-env doctor` may help.",
             )
-        time.sleep(0.05)
+        time.sleep(0.01)
 
 
 def _relay_program(system: System) -> str | None:
@@ -218,8 +255,7 @@ def _start_relay(own: Container) -> None:
     for mapping in own.session.state.ports:
         host, _, port = mapping.name.rpartition(":")
         command.append(f"{mapping.inside}:{host or 'localhost'}:{port}")
-    flags = (f"--user={_NOBODY}", "--workdir=/", "--env=LC_ALL=C")
-    for line in own.engine.run("exec", *flags, own.name, *command).splitlines():
+    for line in own.engine.execute(own.name, _NOBODY, command).splitlines():
         output.warn(f"A service's port is not at localhost:{output.harmless(line)}.")
 
 

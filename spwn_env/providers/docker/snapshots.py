@@ -1,4 +1,5 @@
-"""The store of finished setups. A snapshot is an image, and a folder with the setup's outputs.
+"""The store of snapshots, each of a finished setup or of a fork's parent. A snapshot is an image,
+some volumes, and a folder in the cache, which says what it has and holds a bound setup's outputs.
 
 Only the holder of the lock `snapshot-<key>` makes, takes or drops the snapshots of that key.
 """
@@ -6,19 +7,27 @@ Only the holder of the lock `snapshot-<key>` makes, takes or drops the snapshots
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from spwn_env.errors import SpwnEnvError
 from spwn_env.model.record import Endpoint
+from spwn_env.model.session import Session
+from spwn_env.model.spec import Ssh
+from spwn_env.model.system import System
+from spwn_env.providers.docker import container, user_image
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.util import files
 
 VERSION = 1
 MAX_IDLE_SECONDS = 14 * 86400
 MAX_BYTES = 20 * 10**9
+_STORE_LABEL = "spwn-env.store"  # whose cache it belongs to
+_SNAPSHOT_LABEL = "spwn-env.snapshot"  # on a volume: its folder's name
+_FORK = "fork"
 
 
 class About(msgspec.Struct, omit_defaults=True):
@@ -30,6 +39,19 @@ class About(msgspec.Struct, omit_defaults=True):
     size: int
     outputs: tuple[str, ...]  # folders, then files
     unlisted: tuple[str, ...] = ()  # what else setup wrote in the worktree
+    fork: str = ""  # the session that it was taken for
+    # The keys of the services' volumes. None: setup ran on a session's own data, which is not kept.
+    rows: tuple[str, ...] | None = None
+    synced_at: str = ""  # the worktree's path in a synced setup, whose outputs are in a volume
+    has_git_changes: bool = False  # of a synced setup
+
+
+class _Place(msgspec.Struct, omit_defaults=True):
+    """Where the engine is. A stored format. It is written first, for `gc` after a kill."""
+
+    endpoint: Endpoint
+    ssh: Ssh | None = None
+    socket: str = ""
 
 
 class Snapshot:
@@ -37,11 +59,16 @@ class Snapshot:
         self.folder = folder
         self.key = folder.name.partition("-")[0]
         self.tag = f"spwn-env/snapshot:{folder.name}"
+        self.is_of_fork = self.key.startswith(_FORK)
 
     @classmethod
-    def new(cls, key: str) -> "Snapshot":
+    def new(cls, key: str, session: Session) -> "Snapshot":
         """Never an old folder: a session may have that mounted, even if its image is gone."""
-        return cls(files.private_dir(_root() / f"{key}-{os.urandom(4).hex()}"))
+        snapshot = cls(files.private_dir(_root() / f"{key}-{os.urandom(4).hex()}"))
+        assert session.state.endpoint
+        place = _Place(session.state.endpoint, session.spec.ssh, session.state.socket)
+        files.write_atomically(snapshot.folder / "engine.json", msgspec.json.encode(place))
+        return snapshot
 
     @classmethod
     def tagged(cls, tag: str) -> "Snapshot":
@@ -70,6 +97,25 @@ class Snapshot:
     def output(self, index: int) -> Path:
         return self.folder / str(index)
 
+    def volume(self, key: str) -> str:
+        return f"spwn-env-snapshot-{self.folder.name}-{files.digest(key)[:8]}"
+
+    def add_volume(self, engine: Engine, key: str) -> str:
+        labels = {_STORE_LABEL: _store(), _SNAPSHOT_LABEL: self.folder.name}
+        engine.api("POST", "/volumes/create", {"Name": self.volume(key), "Labels": labels})
+        return self.volume(key)
+
+    def commit(self, engine: Engine, source: Session, system: System, *, pause: bool = True) -> int:
+        """Take the changes of a session's container, but no variable that it was given: those are
+        its secrets and its addresses. Returns their size."""
+        found = engine.inspect("containers", source.name) or {"Image": "", "Config": {}}
+        of_image = _variables(found["Image"] and engine.inspect("images", found["Image"]))
+        env = {name: of_image.get(name, "") for name in _variables(found)}
+        labels = {container.CACHE_LABEL: "snapshot", _STORE_LABEL: _store()}
+        labels[user_image.SYSTEM_LABEL] = container.as_label(system)
+        container.commit(engine, source, source.name, self.tag, labels, env=env, pause=pause)
+        return int(engine.api("GET", f"/images/{self.tag}/history")[0]["Size"])
+
     def finish(self, about: About) -> None:
         files.write_atomically(self.folder / "about.json", msgspec.json.encode(about))
 
@@ -90,11 +136,67 @@ class Snapshot:
         ):
             if self.users:
                 return False
-            if about := self.about:
-                Engine(about.endpoint).api("DELETE", f"/images/{self.tag}")
-            files.remove_tree(self.folder)
+            with self._engine() as engine:
+                self.remove(engine)
             return True
         return False
+
+    def remove(self, engine: Engine | None) -> None:
+        if engine:
+            engine.api("DELETE", f"/images/{self.tag}", timeout=10)
+            for found in engine.labelled("volumes", f"{_SNAPSHOT_LABEL}={self.folder.name}"):
+                engine.api("DELETE", f"/volumes/{found['Name']}")
+        files.remove_tree(self.folder)
+
+    @contextmanager
+    def _engine(self) -> Iterator[Engine | None]:
+        place = _Place(about.endpoint) if (about := self.about) else None
+        with suppress(FileNotFoundError, msgspec.MsgspecError):
+            place = msgspec.json.decode((self.folder / "engine.json").read_bytes(), type=_Place)
+        if not (place and place.ssh):
+            yield Engine(place.endpoint) if place else None
+            return
+        from spwn_env.transports.ssh import SshTransport
+
+        ssh = SshTransport(place.ssh, self.tag)
+        try:
+            ssh.forward_socket("docker", place.socket)
+            yield Engine(Endpoint(f"unix://{ssh.sockets}/docker", place.endpoint.config_dir))
+        finally:
+            ssh.disconnect()
+
+
+def fork_key(session: Session) -> str:
+    return _FORK + files.digest(session.name)
+
+
+def drop_of_fork(engine: Engine, session: Session) -> bool:
+    """Its container is gone, and no other starts from these. Returns whether it had any."""
+    if found := stored(fork_key(session)):
+        with files.named_lock(f"snapshot-{fork_key(session)}"):
+            for snapshot in found:
+                snapshot.marker(session.folder).unlink(missing_ok=True)
+                with suppress(SpwnEnvError):  # then `gc` does it
+                    snapshot.remove(engine)
+    return bool(found)
+
+
+def strays(engine: Engine) -> Iterator[tuple[str, str]]:
+    """The kind and name of each image and volume whose folder was deleted."""
+    ours = f"{_STORE_LABEL}={_store()}"
+    used = {found.get("ImageID") for found in engine.api("GET", "/containers/json?all=1") or ()}
+    for image in engine.labelled("images", ours):
+        for tag in (image.get("RepoTags") or ()) if image["Id"] not in used else ():
+            if "spwn-env/snapshot:" in tag and not Snapshot.tagged(tag).folder.exists():
+                yield "images", tag
+    for volume in engine.labelled("volumes", ours, _SNAPSHOT_LABEL):
+        if not (_root() / volume["Labels"][_SNAPSHOT_LABEL]).exists():
+            yield "volumes", volume["Name"]
+
+
+def trim() -> None:
+    for old in list(surplus()):
+        old.drop()
 
 
 def stored(key: str = "*") -> list[Snapshot]:
@@ -114,3 +216,12 @@ def surplus() -> Iterator[Snapshot]:
 
 def _root() -> Path:
     return files.cache_dir() / "snapshots"
+
+
+def _store() -> str:
+    return files.digest(os.uname().nodename, str(os.getuid()), str(_root().resolve()))
+
+
+def _variables(inspected: Any) -> dict[str, str]:
+    entries = (inspected["Config"].get("Env") if inspected else None) or ()
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries)}

@@ -11,7 +11,12 @@ from spwn_env.model.record import Image, RemotePaths
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Mount
 from spwn_env.providers.docker import second_paths
-from spwn_env.providers.docker.container import WORKSPACE_LABEL, ContainerSpec, mount_flag
+from spwn_env.providers.docker.container import (
+    NAME_LABEL,
+    WORKSPACE_LABEL,
+    ContainerSpec,
+    mount_flag,
+)
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.transports.docker import VolumeTransport
 from spwn_env.util import files
@@ -101,6 +106,16 @@ def ensure(
     }
     engine.api("POST", "/volumes/create", wanted | {k: v for k, v in given.items() if v})
     return name
+
+
+def of_data(engine: Engine, session: Session) -> dict[str, str]:
+    """Those that `ensure` made and that hold files of their own: the name of each, by its key."""
+    found = engine.labelled("volumes", f"{NAME_LABEL}={session.name}")
+    plain = (
+        each["Name"] for each in found if each["Driver"] == "local" and not each.get("Options")
+    )
+    start = f"{session.name}_"
+    return {name.removeprefix(start): name for name in plain if name.startswith(start)}
 
 
 def of_copy(

@@ -1,0 +1,92 @@
+"""Which of a parent's ignored files its fork gets."""
+
+import os
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+from spwn_env.features import setup_files
+from spwn_env.model import protected
+from spwn_env.model.repo import Repo
+from spwn_env.util import files, globs, process
+
+LIST = ("--others", "--ignored", "--exclude-standard", "--directory")  # for `git ls-files`
+
+
+class IgnoredFiles:
+    def __init__(self, parent: Repo, own: Repo) -> None:
+        self._parent, self._own = parent, own
+        # On the same disk, and it goes when the worktree does.
+        self.aside = Path(own.git_dir, "spwn-env-replaced")
+        self._chosen: dict[tuple[str, ...], list[str]] = {}
+        self._placed: set[str] = set()
+
+    def on_host(self) -> list[str]:
+        return self.choose(setup_files.listed(self._parent, *LIST))
+
+    def choose(self, listed: list[str]) -> list[str]:
+        """From what git lists in the parent, the outermost names that the fork ignores too. Its
+        rules may differ, and the host would commit whatever they do not cover."""
+        if (key := tuple(listed)) not in self._chosen:
+            ignored = self._ignored_here(listed) if listed else set()
+            # A virtualenv, for one, brings its own rule.
+            ignored |= {n[: -len(".gitignore")] for n in listed if n.endswith("/.gitignore")} & {
+                *listed
+            }
+            names = set(filter(self._may_copy, (name.rstrip("/") for name in ignored)))
+            outermost = (name for name in names if names.isdisjoint(map(str, Path(name).parents)))
+            self._chosen[key] = sorted(outermost)
+        return [name for name in self._chosen[key] if self._is_reached(name)]
+
+    def make_room(self, names: Iterable[str]) -> None:
+        """Set aside what the fork's worktree has under these names."""
+        for name in set(names) - self._placed:
+            path, kept = Path(self._own.worktree, name), self.aside / name
+            self._placed.add(name)
+            if os.path.lexists(path) and not os.path.lexists(kept):
+                setup_files.move(path, kept)
+
+    def give_back(self) -> None:
+        for name in self._placed:
+            path, kept = Path(self._own.worktree, name), self.aside / name
+            if self._is_reached(name):
+                files.remove_tree(path)
+                if os.path.lexists(kept):
+                    setup_files.move(kept, path)
+
+    def _is_reached(self, name: str) -> bool:
+        return globs.is_plain(self._own.worktree, os.path.dirname(name))
+
+    def _may_copy(self, name: str) -> bool:
+        if not protected.is_in_worktree(name) or name in self._tracked:
+            return False
+        holds_more = any(other.startswith(f"{name}/") or other == name for other in self._foreign)
+        return not (holds_more or self._protected.protects(name))
+
+    def _ignored_here(self, names: list[str]) -> set[str]:
+        own, git = self._own, process.require("git", "Install git.")
+        argv = [git, f"--git-dir={own.git_dir}", "--work-tree=.", "-c", "core.fsmonitor="]
+        argv += ["check-ignore", "--no-index", "-z", "--stdin"]
+        asked = "".join(f"./{name}\0" for name in names if self._is_reached(name))
+        found = process.run(argv, input=os.fsencode(asked), cwd=own.worktree, timeout=300).stdout
+        return {name.removeprefix("./") for name in os.fsdecode(found).split("\0")[:-1]}
+
+    @cached_property
+    def _tracked(self) -> set[str]:
+        return setup_files.tracked(self._own)
+
+    @cached_property
+    def _protected(self) -> protected.ProtectedPaths:
+        worktree, paths = self._own.worktree, protected.paths(self._own)
+        links = (name for name in self._tracked if os.path.islink(f"{worktree}/{name}"))
+        return protected.ProtectedPaths(worktree, paths, links)
+
+    @cached_property
+    def _foreign(self) -> list[str]:
+        """Other worktrees, and folders of ours, that lie inside one of the two."""
+        repos = (self._parent, self._own)
+        paths = [
+            *protected.home_folders(),
+            *(p for r in repos for p in protected.nested_worktrees(r)),
+        ]
+        return [os.path.relpath(path, repo.worktree) for path in paths for repo in repos]

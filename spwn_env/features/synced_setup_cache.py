@@ -1,0 +1,83 @@
+"""Cached setup with a synced worktree. The first session runs it, and is then taken as a snapshot.
+
+Its files name that session's worktree, so later ones show their own at that path too.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from spwn_env.features import secrets, steps
+from spwn_env.features.setup_cache import SetupCache
+from spwn_env.model.plan import Plan
+from spwn_env.model.spec import CACHEABLE
+from spwn_env.providers.base import Keep, SyncProvider
+from spwn_env.util import files, output
+
+
+class SyncedSetupCache(SetupCache):
+    _key_to_make = ""
+    _is_cached = False
+
+    def fingerprints(self) -> dict[str, str]:
+        record = self.session.record
+        is_older = record.stage == "created" and "setup inputs" not in record.fingerprints
+        return {} if is_older else super().fingerprints()  # an upgrade replaces no container
+
+    def prepare(self) -> None:
+        self._held = ExitStack()
+        self.session.state.outputs = []
+        if self.environment.is_copy or self.session.record.fork:
+            return
+        if not (cached := self.spec.steps_of(CACHEABLE)):
+            return
+        key = self._key()
+        self._held.enter_context(files.named_lock(f"snapshot-{key}"))
+        if result := self.provider.use_snapshot(key):
+            output.say("setup came from the cache")
+            self._is_cached = True
+            self._warn_of(result.unlisted)
+            self.session.record.done += cached if result.is_whole else ()
+        elif self._synced.is_copy_new() and not self._is_refused(key):
+            self._key_to_make = key
+            return
+        self._held.close()
+
+    def contribute(self, plan: Plan) -> None:
+        """Its outputs are plain folders of the copy."""
+
+    def created(self, plan: Plan) -> None:
+        """The worktree's files have yet to arrive."""
+
+    def filled(self, plan: Plan) -> None:
+        with self._held:
+            if self._is_cached:
+                self._synced.fill_from_snapshot()
+            elif key := self._key_to_make:
+                hidden = secrets.secrets(self.session)
+                leak, unlisted = self._synced.take_snapshot(key, plan, self._run_steps, hidden)
+                self.session.record.fingerprints |= self.fingerprints()  # `npm install` edits them
+                self._warn_of(unlisted)
+                if leak:
+                    self._refuse(key, leak)
+                    self._is_refused(key)
+
+    def refresh(self) -> None:
+        """A session has a copy of its own, and needs the cache no more."""
+
+    def conditions(self) -> Iterator[str]:
+        return iter(())
+
+    def remove(self, keep: Keep) -> None:
+        """Nothing of it is on the host."""
+
+    def _run_steps(self) -> None:
+        self.session.save()
+        self.environment.entry.resume()
+        for name, step in self.spec.steps_of(CACHEABLE).items():
+            steps.run_inside(self.environment, step, with_agents=False)
+            self.session.record.done.append(name)
+
+    @property
+    def _synced(self) -> SyncProvider:
+        assert isinstance(self.provider, SyncProvider)
+        return self.provider
