@@ -106,18 +106,23 @@ def test_a_clone_that_lacks_its_past(user, spwn, repo, option):
 
 
 def test_a_sparse_checkout_deletes_nothing(user, spwn, repo):
-    user.git(repo, "sparse-checkout", "set", "in", ".spwn")
+    user.commit(repo, {".claude/settings.json": "{}\n"})
+    user.git(repo, "sparse-checkout", "set", "in", ".spwn", ".claude")
     session = spwn.create(repo)
     user.commit(repo, {"in/b": "main's\n"})
     script = "ls; git status --porcelain; echo 1 >>a; git commit -qam Mine; git rebase -q main"
     assert session.sh(script).split() == ["README.md", "a", "in"]
-    session.sh("git sparse-checkout set out .spwn; echo 1 >>out/c")
+    session.sh("git sparse-checkout set out .spwn .claude; echo 1 >>out/c")
     session.turn()
     assert user.git(repo, "diff", "--name-status", "main", session.branch) == "M\ta\nM\tout/c"
+    session.sh("echo mine >.claude/settings.json; git commit -qam Held")
+    session.turn()
+    assert user.git(session.worktree, "log", "-1", "--format=%s") == "Held"
+    user.spwn_env("accept", session.id, "--yes")
 
     user.git(session.worktree, "sparse-checkout", "disable")
     assert session.sh("cat in/b; git status --porcelain; git ls-files -t in") == "main's\nH in/b"
-    session.sh("git sparse-checkout set in .spwn")
+    session.sh("git sparse-checkout set in .spwn .claude")
     assert not (session.worktree / "out/c").exists()
     assert_nothing_to_commit(user, session.worktree)
 

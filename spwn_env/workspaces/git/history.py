@@ -27,6 +27,9 @@ from spwn_env.workspaces.git.state import Carried, HistoryState, Look, View
 from spwn_env.workspaces.review import Review
 from spwn_env.workspaces.worktree import Worktree
 
+# On a held file. A sparse checkout drops the first from every file that is there.
+_MARKS = ("skip-worktree", "assume-unchanged")
+
 
 class Inside(NamedTuple):
     """Where the session has the worktree."""
@@ -273,10 +276,12 @@ class History:
         deleted = (change.path for change in held if change.new is None)
         untracked = [p for p in deleted if not staged.get(p, self.git.entry(host.tip, p))]
         exclude(self._repo, self._name, untracked)
-        flags = {change.path: "--no-skip-worktree" for change in self.state.held}
-        flags |= {change.path: "--skip-worktree" for change in held}
+        prefixes = {change.path: "--no-" for change in self.state.held}
+        prefixes |= {change.path: "--" for change in held}
         marks = (
-            join(["in_repo", "update-index", flag, "--", path]) for path, flag in flags.items()
+            join(["in_repo", "update-index", prefix + mark, "--", path])
+            for path, prefix in prefixes.items()
+            for mark in _MARKS
         )
         return "\n".join(f"{mark} 2>/dev/null || :" for mark in marks)
 
@@ -415,4 +420,5 @@ def release(repo: Repo, name: str, path: Path) -> None:
         git = Git.of_user(repo.git_dir, repo.worktree, repo.git_config())
         for change in known.held:
             if git.entry("HEAD", change.path) == change.old:
-                git.attempt("update-index", "--no-skip-worktree", "--", change.path)
+                for mark in _MARKS:
+                    git.attempt("update-index", f"--no-{mark}", "--", change.path)
