@@ -73,7 +73,7 @@ def test_claude_finishes_a_turn(user, spwn, image, model_api, request, over_ssh)
     assert (session.worktree / "where").read_text() == f"{session.worktree}\n"
     assert plan.answer in session.transcript().read_text()
     kinds = lab.docker("inspect", "--format={{range .Mounts}}{{.Type}} {{end}}", name_of(session))
-    assert sorted(kinds.split()) == ["volume" if over_ssh else "bind", "volume", "volume"]
+    assert sorted(kinds.split()) == ["volume" if over_ssh else "bind", *["volume"] * 3]
 
 
 def test_a_port_of_docker_over_ssh_is_forwarded(user, image, request):
