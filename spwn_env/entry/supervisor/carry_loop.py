@@ -69,6 +69,9 @@ class CarryLoop(Duty):
                 self._wait(min(due, self._pace.due, began + _LONGEST_PAUSE) - began)
 
     def _carry(self) -> bool:
+        # The last pane has carried for itself, and a pause during an exec can wedge Docker.
+        if not self._session.open_panes():
+            return True
         over = threading.Event()
         threading.Thread(target=self._exit_if_frozen, args=[over]).start()
         try:

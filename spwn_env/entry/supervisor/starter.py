@@ -145,6 +145,7 @@ def _call_parent(folder: Path) -> socket.socket:
                     listener.listen()
                     link.connect(short)
                     env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+                    env["MALLOC_ARENA_MAX"] = "1"  # or glibc gives each thread a heap of its own
                     _spawn("fork", listener, env | {"SPWN_ENV_SOCKET": str(path)})
         except OSError:
             link.close()

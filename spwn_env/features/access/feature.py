@@ -11,7 +11,8 @@ from spwn_env.features.access.inside import COMMANDS, Inside
 from spwn_env.model.plan import Plan
 from spwn_env.model.session import Session
 from spwn_env.providers import support
-from spwn_env.util import process
+from spwn_env.providers.base import Keep
+from spwn_env.util import files, process
 
 URL_COMMAND = "spwn-env-url"
 
@@ -66,6 +67,10 @@ class Access(Feature):
             lines.append(_added("SPWN_ENV_PATH_FIRST", ":", inside.file("bin")))
             lines.append(f"({call}) </dev/null")
         return texts | {"env.sh": "".join(f"{line}\n" for line in lines)}
+
+    def remove(self, keep: Keep) -> None:
+        """The stub of a grant that was taken back would hide the image's own program."""
+        files.remove_tree(self.session.scripts_dir / "bin")
 
     @cached_property
     def _grants(self) -> list[Grant]:
