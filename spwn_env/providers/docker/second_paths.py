@@ -27,12 +27,12 @@ def of(spec: Spec, repo: Repo) -> list[str]:
 
 
 def free(paths: Iterable[str], mounts: list[Mount]) -> list[str]:
-    """Those with no mount at or below them, and none around them but one of ours."""
+    """Those with no mount at or below them, and no folder of the user's around them."""
     ours = files.state_dir().resolve()
 
     def is_in_the_way(mount: Mount, path: str) -> bool:
-        is_ours = mount.kind == "bind" and Path(mount.source).resolve().is_relative_to(ours)
-        is_around = Path(path).is_relative_to(mount.target) and not is_ours
+        is_users = mount.kind == "bind" and not Path(mount.source).resolve().is_relative_to(ours)
+        is_around = is_users and Path(path).is_relative_to(mount.target)
         return is_around or Path(mount.target).is_relative_to(path)
 
     return [path for path in paths if not any(is_in_the_way(mount, path) for mount in mounts)]
