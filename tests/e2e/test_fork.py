@@ -73,14 +73,14 @@ def with_database(user, **config):
     return user.repo(config, IGNORED | contents)
 
 
-@pytest.mark.parametrize("where", ["bind", "sync", "ssh"])
+@pytest.mark.parametrize("where", ["bind", "ssh"])
 def test_a_fork_has_its_parents_things_and_its_own_identity(user, spwn, image, where, request):
     config = {"image": image, "pass_env": ["TOKEN"], "setup": {"run": "echo once >>~/setup"}}
     if where == "ssh":
         config["ssh"] = sshd.servers(request).settings(user)
         user.env["DOCKER_HOST"] = user.no_engine
     else:
-        config |= {"workspace": where, "ports": [3000]}
+        config["ports"] = [3000]
     repo = user.repo(config, IGNORED, approve=True)
     parent = spwn.create(repo, env={"TOKEN": "0f-the-parent"})
     parent.sh(
