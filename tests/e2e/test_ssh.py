@@ -12,6 +12,7 @@ import pytest
 
 from spwn_env import scripts
 from spwn_env.features.agents import claude
+from spwn_env.model.session import Session
 from tests.support import lab, sshd
 from tests.support.model_api import DUMMY_KEY
 from tests.support.samples import awkward
@@ -145,7 +146,7 @@ def test_a_setup_step_may_print_a_great_deal(user, servers):
     flood = "yes out | head -n 2621440; yes err | head -n 2621440 >&2; exit 7"
     session = create(user, servers, {"setup": {"run": flood}}, check=False)
     assert "exit code 7" in session.created.panel
-    assert (folder_of(session) / "log").stat().st_size >= 20 << 20
+    assert 1 << 20 < (folder_of(session) / "log").stat().st_size < 10 << 20
 
 
 def test_claude_finishes_a_turn_there_and_its_edit_arrives_first(session, model_api):
@@ -338,7 +339,7 @@ def test_work_in_the_sessions_other_worktrees_outlives_down(user, servers):
         git worktree add -q --detach ../detached; git -C ../detached commit -qm Own --allow-empty"""
     )
     said = user.spwn_env("down", session.id).stderr
-    half_done, detached = (f"{name_of(session)}/left-in-{n}" for n in ("half-done", "detached"))
+    half_done, detached = "left-in-half-done", "left-in-detached"
     assert said.count("branch left-in-") == 2 and half_done in said and detached in said
     assert user.git(session.project, "show", f"{half_done}:new") == "edit"
     assert user.git(session.project, "log", "--format=%s", detached).split() == ["Own", "Start"]
@@ -352,7 +353,8 @@ def test_an_old_copy_of_an_agent_gives_way_to_a_new_one(user, servers):
         shutil.copy(program, user.bin / "codex")
         sessions.append(create(user, servers, shell="tcsh"))
         if len(sessions) == 1:
-            sessions[0].sh('touch -d "30 days ago" "$(command -v codex)"')
+            (stored := Session(folder_of(sessions[0]))).load()
+            sessions[0].sh('touch -d "30 days ago" "$1"/codex-*', stored.paths.cache)
     # The first is now the second, which is too young to become the third.
     ran = [session.run("codex", "text", check=False) for session in sessions]
     assert [(each.returncode, each.stdout) for each in ran] == [(0, ""), (0, ""), (1, "")]

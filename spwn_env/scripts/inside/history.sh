@@ -226,5 +226,5 @@ save_worktree() {
       -m "Uncommitted work in $PWD" ${commit:+-p "$commit"} "$tree")
   fi
   [ -z "$(in_repo for-each-ref --count=1 --contains="$commit" refs/heads refs/remotes)" ] || return 0
-  in_repo update-ref "refs/heads/$1" "$commit"
+  in_repo update-ref "refs/heads/$1" "$commit" && echo "$1"
 }

@@ -70,7 +70,8 @@ class History:
         self._there: dict[str, Callable[[], Look]] = {}
         self._here: dict[str, Look] = {}
         self.state = HistoryState()
-        self.config = repo.git_config()
+        # `down` still asks for news when the worktree is gone.
+        self.config = repo.git_config() if os.path.isdir(repo.worktree) else {}
         inside.shell.define(scripts.source("inside/history.sh"))
 
     @classmethod
@@ -160,7 +161,8 @@ class History:
 
     def save_other_worktrees(self) -> None:
         """Commit what only the session's other worktrees hold. The next `carry` brings it."""
-        self._pair(".").session.run("save_other_worktrees")
+        for branch in self._pair(".").session.run("save_other_worktrees").splitlines():
+            self._report(f"The session left work in another worktree. It is on branch {branch}.")
 
     def forget(self) -> None:
         """The session's repositories are gone."""
