@@ -57,6 +57,7 @@ class Session:
     connection_lock = _File("link")
     sync_dir = _File("sync")
     history_file = _File("history.json")
+    pushed_dir = _File("pushed")  # an empty file for each branch that it has pushed
     private_git = _File("git/common")  # these three are mounted over the host's, with `bind`
     private_main = _File("git/main")
     private_files = _File("git/files")

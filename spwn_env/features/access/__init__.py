@@ -9,4 +9,5 @@ GRANTS = {
     "ports": "ports:Ports",
     "mcp": "mcp:Mcp",
     "browser": "browser:Browser",
+    "git": "git:Git",
 }

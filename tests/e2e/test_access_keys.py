@@ -1,0 +1,163 @@
+"""The grants that use the user's keys, against servers of our own that ask for them."""
+
+import hashlib
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support import lab, sshd, targets
+from tests.support.forge import TOKEN, Forge
+from tests.support.spwn import Spwn
+from tests.support.user import EMAIL, User
+
+TARGETS = targets.discover()
+# All that a session can read of its own. The pattern comes on stdin, to be in no command line.
+SEARCH = r"""
+IFS= read -r secret
+for process in /proc/[0-9]*; do cat "$process/environ" "$process/cmdline"; done 2>/dev/null |
+  tr '\0' '\n' | while IFS= read -r line; do case $line in *"$secret"*) echo "$line" ;; esac; done
+printf '%s\n' "$secret" | grep -rlsFf - -D skip --exclude-dir=node_modules --exclude-dir=programs \
+  /home /root /tmp /var/tmp /run /dev/shm /etc /.spwn* "$HOME" "$PWD"
+"""
+
+
+def assert_holds_no(session, secret):
+    def found(text):
+        return session.run("sh", "-c", SEARCH, input=f"{text}\n", check=False).stdout
+
+    assert "README.md" in found("A scratch project")
+    assert found(secret) == ""
+    engine = lab.docker("inspect", session.container)
+    assert secret not in engine and secret.encode().hex() not in engine
+    assert (
+        session.user.run("grep", "-rlsF", "-Dskip", secret, session.user.state, check=False).stdout
+        == ""
+    )
+
+
+def logs(session):
+    return session.user.spwn_env("logs", session.id).stdout
+
+
+def refusal(session, script):
+    done = session.run("sh", "-c", script, check=False)
+    assert done.returncode, done.output
+    return done.stderr
+
+
+@pytest.fixture(scope="module", params=["bind", "sync"])
+def world(request, shared_cache):
+    """A repo on the forge with a submodule and an LFS file, whose user signs with an SSH key."""
+    with User(shared_cache) as user, Forge(user) as forge:
+        key = user.home / "signing-key"
+        user.run("ssh-keygen", "-qt", "ed25519", "-N", "", "-f", key)
+        (user.home / "signers").write_text(f"{EMAIL} {key.with_suffix('.pub').read_text()}")
+        signing = {"gpg.format": "ssh", "user.signingkey": key, "commit.gpgsign": "true"}
+        for name, value in (signing | {"gpg.ssh.allowedSignersFile": "~/signers"}).items():
+            user.git(user.root, "config", "--global", name, value)
+        user.git(user.root, "lfs", "install", "--skip-repo")
+        lfs = {".gitattributes": "*.bin filter=lfs -text\n"}
+        library = user.repo(None, lfs | {"in.bin": "of the library"}, name="library", hooks=False)
+        forge.publish(library, "team/library")
+        forge.publish(user.repo(name="private", hooks=False), "team/private")
+        config = {"image": lab.image("gh"), "workspace": request.param, "access": {"git": "push"}}
+        repo = user.repo(config, lfs | {"one.bin": "first"}, approve=True)
+        bare = forge.publish(repo, "team/project")
+        user.git(repo, "submodule", "add", "../library.git", "library")
+        user.commit(repo)
+        user.git(repo, "push", "origin", "main", "main:theirs")
+        user.git(repo, "branch", "unpublished")
+        other = user.root / "colleague"
+        user.git(user.root, "clone", f"{forge.url}/team/project.git", other)
+        session = Spwn(user).create(repo)
+        yield SimpleNamespace(**locals())
+
+
+def test_a_session_fetches_and_pushes_its_own_branches_signed(world):
+    user, session, bare = world.user, world.session, world.bare
+    user.commit(world.other, {"news": "from a colleague\n"})
+    user.git(world.other, "tag", "-am", "One", "v1")
+    user.git(world.other, "push", "origin", "main", "v1")
+    before = user.git(world.repo, "for-each-ref", "refs/remotes/origin")
+    assert session.sh("git pull -q --rebase origin main && git fetch -q && git describe") == "v1"
+    assert session.sh("git remote get-url origin") == f"{world.forge.url}/team/project.git"
+
+    branch = session.sh("git branch --show-current")
+    session.sh("git commit -q --allow-empty -m Mine && git push -qu origin HEAD")
+    assert session.sh("git rev-parse @{upstream}") == user.git(bare, "rev-parse", branch)
+    session.sh("git commit -q --amend --allow-empty -m Better && git push -q --force-with-lease")
+    assert user.git(bare, "log", "-1", "--format=%G? %s", branch) == "G Better"
+    session.sh("git tag -sm Signed mine && git branch new && git push -q origin new")
+    user.git(world.repo, "verify-tag", "mine")
+    session.sh("git push -q origin :new")
+    assert user.git(bare, "branch", "--list", "new") == ""
+    assert user.git(world.repo, "for-each-ref", "refs/remotes/origin") == before
+    assert f"git: pushed refs/heads/{branch}" in logs(session)
+    assert_holds_no(session, TOKEN)
+    assert_holds_no(session, world.key.read_text().splitlines()[3])
+
+
+def test_nothing_else_is_pushed_fetched_or_signed(world):
+    user, session = world.user, world.session
+    before = user.git(world.bare, "for-each-ref")
+    session.sh("git commit -q --allow-empty -m More && git branch theirs && git tag v2")
+    assert "never pushes to the trunk" in refusal(session, "git push -f origin HEAD:main")
+    for words in ("-f origin theirs", "origin :theirs", "origin HEAD:unpublished"):
+        assert "not this session's branch" in refusal(session, f"git push {words}")
+    assert "only branches" in refusal(session, "git push origin v2")
+    assert "atomic" in refusal(session, "git push -f --atomic origin HEAD:fine HEAD:main")
+    assert user.git(world.bare, "for-each-ref") == before
+    private = f"git ls-remote spwn::{world.forge.url}/team/private.git"
+    assert "not a remote that this repo" in refusal(session, private)
+    assert "Only commits and tags" in refusal(session, "echo A contract | spwn-env-git sign")
+    assert "git: refused: a push of refs/heads/main" in logs(session)
+
+
+def test_lfs_files_and_submodules_come_and_go(world):
+    user, session = world.user, world.session
+    user.git(world.other, "switch", "-c", "pictures")
+    user.commit(world.other, {"two.bin": "second"})
+    user.git(world.other, "push", "origin", "pictures")
+    assert session.sh("git fetch -q && git merge -q origin/pictures >&2 && cat two.bin") == "second"
+    session.sh(
+        "printf third >three.bin; git add three.bin; git commit -qm 3; git push -q origin @:l"
+    )
+    assert world.forge.lfs[hashlib.sha256(b"third").hexdigest()] == b"third"
+
+    session.sh("git submodule update --init --depth 1")
+    assert session.sh("cat library/in.bin") == "of the library"
+    session.sh(
+        "cd library && git commit -q --allow-empty -m Fix && git push origin @:refs/heads/fix"
+    )
+    library = world.forge.folder / "team/library.git"
+    assert user.git(library, "log", "-1", "--format=%G? %s", "fix") == "G Fix"
+    assert "trunk" in refusal(session, "git -C library push origin HEAD:main")
+
+
+def test_over_ssh_with_gpg_and_a_branch_that_the_user_hands_over(user, spwn, image, request):
+    servers = sshd.servers(request)
+    ssh = servers.settings(user)
+    user.env["GIT_SSH_COMMAND"] = f"ssh -F {ssh['config']}"
+    user.env["GNUPGHOME"] = str(user.root / "run")
+    user.closers.append(lambda: user.run("gpgconf", "--kill", "gpg-agent"))
+    user.run(
+        "gpg", "--batch", "--passphrase=", "--quick-gen-key", f"Test User <{EMAIL}>", "ed25519"
+    )
+    user.git(user.root, "config", "--global", "commit.gpgsign", "true")
+    bare = servers.sh("cd $(mktemp -d) && git init -q --bare -b main && pwd")
+    repo = user.repo({"image": image, "access": {"git": "push"}}, approve=True)
+    user.git(repo, "remote", "add", "origin", f"devbox:{bare}")
+    session = spwn.create(repo)
+    user.git(session.worktree, "push", "origin", "main", "HEAD")
+    session.sh("git fetch -q && git commit -q --allow-empty -m Mine && git push -q origin HEAD")
+    branch = user.git(session.worktree, "branch", "--show-current")
+    assert servers.sh('git -C "$1" log -1 --format=%s "$2"', bare, branch) == "Mine"
+    user.git(session.worktree, "verify-commit", "HEAD")
+    assert_holds_no(session, servers.key.read_text().splitlines()[3])
+
+    config = {"image": image, "access": {"git": "fetch"}}
+    reader = user.repo(config, name="reader", approve=True)
+    user.git(reader, "remote", "add", "origin", f"devbox:{bare}")
+    session = spwn.create(reader)
+    assert session.sh(f"git fetch -q && git log -1 --format=%s origin/{branch}") == "Mine"
+    assert '`git = "push"`' in refusal(session, "git push origin HEAD")
