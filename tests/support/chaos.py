@@ -12,6 +12,7 @@ import subprocess
 import uuid
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from spwn_env.features import secrets
@@ -19,6 +20,7 @@ from spwn_env.features.agents.claude import slug
 from spwn_env.model.session import Session
 from spwn_env.util import files
 from tests.support import lab
+from tests.support.targets.docker import pause
 
 # How often each move is chosen. Those that hit every session at once are rare.
 WEIGHTS = {
@@ -161,7 +163,10 @@ class Chaos:
     def harm(self, subject):
         verb = self.random.choice([["pause"], ["kill"], ["rm", "--force"]])
         subject.history[-1] += f" ({verb[0]})"
-        lab.docker(*verb, subject.session.name, check=False)
+        if verb == ["pause"] and subject.session.folder.exists():
+            pause(partial(lab.docker, check=False), subject.session, subject.session.name)
+        else:
+            lab.docker(*verb, subject.session.name, check=False)
         if verb[0] == "rm":
             subject.own_mark = ""
 

@@ -221,13 +221,13 @@ class CachedSetup:
         except EngineError as error:
             if "mount" not in error.cause:
                 raise
-        container.remove(self._engine, session, session.name)
         self._remove_overlays()
         return False
 
     def _remove_overlays(self) -> None:
         """They have names, so that each can be mounted twice, and so outlive their container."""
         name = self._session.name
+        container.remove(self._engine, self._session, name)  # such as one whose record was lost
         for volume in self._engine.labelled("volumes", f"{container.NAME_LABEL}={name}"):
             if volume["Name"].startswith(f"{name}-output-"):
                 self._engine.api("DELETE", f"/volumes/{volume['Name']}")

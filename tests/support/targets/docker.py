@@ -1,5 +1,15 @@
+from spwn_env.model.session import Session
+from spwn_env.util import files
 from tests.support import lab
-from tests.support.targets import Target
+from tests.support.targets import Target, folder_of
+
+
+def pause(docker, session, *containers):
+    """Docker 20.10 deadlocks if an exec is starting. The lock keeps ours out, and an inspection
+    waits for any other."""
+    with files.locked(session.connection_lock):
+        docker("inspect", *containers)
+        docker("pause", *containers)
 
 
 class Docker(Target):
@@ -24,7 +34,7 @@ class Docker(Target):
         super().reboot(session)
 
     def pause(self, session):
-        self.docker("pause", *self.containers(session))
+        pause(self.docker, Session(folder_of(session)), *self.containers(session))
 
     def stop(self, session):
         self.docker("stop", *self.containers(session))
