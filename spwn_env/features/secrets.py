@@ -26,6 +26,7 @@ from spwn_env.model.spec import Spec
 from spwn_env.util import files, output
 
 if TYPE_CHECKING:
+    from spwn_env.features.access.api_keys_routes import Routes
     from spwn_env.util.shared_memory import SharedMemory
 
 VARIABLE = "SPWN_ENV_VALUES"  # carries them all, as shell text, by name and never in an argv
@@ -109,7 +110,9 @@ def has_store() -> bool:
 def packed(session: Session) -> str:
     """For a container to hold, as its copy outlasts a reboot: only what the session may read."""
     granted = _names(replace(session.spec, host_names=()), _recall(session))
-    return _pack({name: value for name, value in _recall(session).items() if name in granted}).hex()
+    values = {name: value for name, value in _recall(session).items() if name in granted}
+    routes = proxy_routes(session)
+    return _pack(routes.without_keys(values) if routes else values).hex()
 
 
 def restore(session: Session, from_engine: str) -> None:
@@ -145,7 +148,18 @@ def resolve(
     for name, text in spec.late_env.items():
         if variables.host_names(text):
             values[name] = variables.expand(text, host, inside)
+    if routes := proxy_routes(session):
+        return routes.variables(values) if agents else routes.without_keys(values)
     return values
+
+
+def proxy_routes(session: Session) -> "Routes | None":
+    """If the agents' API keys stay outside."""
+    if session.spec.access.api_keys != "proxy":
+        return None
+    from spwn_env.features.access.api_keys_routes import Routes
+
+    return Routes(session, known(session, session.spec))
 
 
 def literal(spec: Spec, container: Mapping[str, str]) -> dict[str, str]:

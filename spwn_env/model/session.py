@@ -72,6 +72,7 @@ class Session:
     labels_file = _File("labels")
     alerts = _File("alerts")  # what changed that no mount could protect
     passed_names = _File("passed")  # of the host's variables that it was given
+    placeholder_seed = _File("seed")  # of what it has in place of API keys
     stand_ins_dir = _File("stand-ins")  # its own folders, in place of those built for the host
     leases_dir = _File("leases")
     expires = _File("expires")

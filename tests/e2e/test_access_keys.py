@@ -1,23 +1,32 @@
 """The grants that use the user's keys, against servers of our own that ask for them."""
 
 import hashlib
+import json
 from types import SimpleNamespace
 
 import pytest
 
-from tests.support import lab, sshd, targets
+from tests.support import agents, lab, sshd
 from tests.support.forge import TOKEN, Forge
+from tests.support.model_api import DUMMY_KEY, ModelApi
 from tests.support.spwn import Spwn
 from tests.support.user import EMAIL, User
 
-TARGETS = targets.discover()
 # All that a session can read of its own. The pattern comes on stdin, to be in no command line.
 SEARCH = r"""
 IFS= read -r secret
 for process in /proc/[0-9]*; do cat "$process/environ" "$process/cmdline"; done 2>/dev/null |
   tr '\0' '\n' | while IFS= read -r line; do case $line in *"$secret"*) echo "$line" ;; esac; done
-printf '%s\n' "$secret" | grep -rlsFf - -D skip --exclude-dir=node_modules --exclude-dir=programs \
+printf '%s\n' "$secret" | grep -rlsFf - -D skip \
   /home /root /tmp /var/tmp /run /dev/shm /etc /.spwn* "$HOME" "$PWD"
+"""
+POST = """
+import http.client, json, os, sys
+_, _, address, route = os.environ["ANTHROPIC_BASE_URL"].split("/")
+link = http.client.HTTPConnection(address)
+link.request("POST", f"/{route}/v1/messages", "{}", {"x-api-key": sys.argv[1]})
+reply = link.getresponse()
+print(json.dumps([reply.status, reply.read().decode()]))
 """
 
 
@@ -60,7 +69,9 @@ def world(request, shared_cache):
         library = user.repo(None, lfs | {"in.bin": "of the library"}, name="library", hooks=False)
         forge.publish(library, "team/library")
         forge.publish(user.repo(name="private", hooks=False), "team/private")
-        config = {"image": lab.image("gh"), "workspace": request.param, "access": {"git": "push"}}
+        config = {"image": lab.image("gh"), "workspace": request.param}
+        config["access"] = {"git": "push", "gh": request.param == "bind"}
+        user.env["GH_ENTERPRISE_TOKEN"] = TOKEN
         repo = user.repo(config, lfs | {"one.bin": "first"}, approve=True)
         bare = forge.publish(repo, "team/project")
         user.git(repo, "submodule", "add", "../library.git", "library")
@@ -134,6 +145,31 @@ def test_lfs_files_and_submodules_come_and_go(world):
     assert "trunk" in refusal(session, "git -C library push origin HEAD:main")
 
 
+@pytest.mark.parametrize("world", ["bind"], indirect=True, scope="module")
+def test_gh_works_on_this_repo_alone(world):
+    session, forge = world.session, world.forge
+    session.sh("git commit -q --allow-empty -m Ready && git push -qu origin HEAD")
+    assert session.sh("gh pr create --title Ready --body Text").endswith("/team/project/pull/1")
+    assert "Ready" in session.sh("gh pr list")
+    assert "Ready" in session.sh("gh pr view 1")
+    assert session.sh("gh pr comment 1 --body Done") == "commented"
+    assert TOKEN not in session.sh("gh auth token; gh api repos/{owner}/{repo}")
+    assert "gh: mutation createPullRequest: 200" in logs(session)
+
+    forge.calls.clear()
+    for words in (
+        "pr list --repo team/private",
+        "api repos/team/private/contents/README.md",
+        "api user/keys -f key=mine",
+        "api repos/team/project/keys -f key=mine",
+        "api -X PUT repos/team/project/pulls/1/merge",
+        "api graphql -f query='{viewer{repositories(first:9){nodes{name}}}}'",
+    ):
+        assert "spwn-env: " in refusal(session, f"gh {words}")
+    assert forge.calls == []
+    assert_holds_no(session, TOKEN)
+
+
 def test_over_ssh_with_gpg_and_a_branch_that_the_user_hands_over(user, spwn, image, request):
     servers = sshd.servers(request)
     ssh = servers.settings(user)
@@ -161,3 +197,29 @@ def test_over_ssh_with_gpg_and_a_branch_that_the_user_hands_over(user, spwn, ima
     session = spwn.create(reader)
     assert session.sh(f"git fetch -q && git log -1 --format=%s origin/{branch}") == "Mine"
     assert '`git = "push"`' in refusal(session, "git push origin HEAD")
+
+
+def test_the_real_agents_work_with_placeholders(user, spwn):
+    with ModelApi() as api:
+        repo = user.repo(
+            {"image": lab.image("full"), "access": {"api_keys": "proxy"}}, approve=True
+        )
+        agents.install(user, repo, api)
+        (user.bin / "opencode").unlink()
+        session = spwn.create(repo)
+        assert "loopback" not in session.created.output
+        for name in ("claude", "codex", "gemini"):
+            driver = agents.DRIVERS[name]
+            plan = api.plan(driver.step("printenv SPWN_ENV_SESSION"))
+            run = session.headless(name, *driver.headless, plan.prompt)
+            assert run.wait(120) == 0, run.text
+            assert plan.answer in run.text and session.id in plan.results[0]
+        for headers, _ in api.requests:
+            assert DUMMY_KEY in str(headers) and "placeholder" not in str(headers)
+        assert "api_keys: POST /anthropic/v1/messages: 200" in logs(session)
+        assert_holds_no(session, DUMMY_KEY)
+
+        theirs = spwn.create(repo).sh("printenv ANTHROPIC_API_KEY")
+        api.requests.clear()
+        status, text = json.loads(session.run("python3", "-c", POST, theirs).stdout)
+        assert (status, "this session's placeholder" in text, api.requests) == (403, True, [])

@@ -10,4 +10,6 @@ GRANTS = {
     "mcp": "mcp:Mcp",
     "browser": "browser:Browser",
     "git": "git:Git",
+    "gh": "gh:Gh",
+    "api_keys": "api_keys:ApiKeys",
 }

@@ -39,7 +39,7 @@ def slug(folder: str) -> str:
 
 
 def is_used() -> bool:
-    return _host_state_path().exists()
+    return host_state_path().exists()
 
 
 def _build(version: str, arch: str, libc: str) -> Build:
@@ -66,7 +66,7 @@ def _adapt(kit: Kit) -> None:
 
 def _state(kit: Kit) -> dict[str, Any]:
     """The user's .claude.json, onboarded, and knowing only this repo: no dialog comes first."""
-    host = read_table(_host_state_path())
+    host = read_table(host_state_path())
     state = {"theme": "dark", **{k: v for k, v in host.items() if k not in _HOST_ONLY}}
     state["hasCompletedOnboarding"] = True
     project = {**table_in(host, "projects", kit.repo.main), "hasTrustDialogAccepted": True}
@@ -78,7 +78,7 @@ def _state(kit: Kit) -> dict[str, Any]:
     return state
 
 
-def _host_state_path() -> Path:
+def host_state_path() -> Path:
     moved = os.environ.get("CLAUDE_CONFIG_DIR")
     return (Path(moved) if moved else Path.home()) / ".claude.json"
 

@@ -184,7 +184,18 @@ class Delivery(Part):
         repo, values = session.repo, secrets.resolve(session)
         work = paths.work if paths else repo.worktree
         has_main = not paths and repo.main != repo.worktree and session.state.has_private_git
+        routes = secrets.proxy_routes(session)
+        rewrite = routes.rewrite if routes else None
         return [
-            kits.gather(a, repo, self.spec, values, home=self._home, work=work, has_main=has_main)
+            kits.gather(
+                a,
+                repo,
+                self.spec,
+                values,
+                home=self._home,
+                work=work,
+                has_main=has_main,
+                rewrite=rewrite,
+            )
             for a in agents_in_use()
         ]

@@ -13,6 +13,7 @@ import msgspec
 from spwn_env.errors import SpwnEnvError
 from spwn_env.model.repo import Repo
 
+PLACEHOLDER = "spwn-env-placeholder-"  # starts what a session has in place of an API key
 _path = cache(Path)  # asked for some sixty times in one `up`
 
 
@@ -109,6 +110,7 @@ class Kit(msgspec.Struct):
     mounted: list[str]  # the host's paths that the session has at the same place
     instructions: str = ""
     moved: dict[str, str] = {}  # a path on the host -> where it is inside
+    proxied: list[str] = []  # base URLs that lead to the host's proxy for API keys
     secrets: list[str] = []  # what comes along that may hold one
     env: dict[str, str] = {}
     settings: dict[str, bytes] = {}

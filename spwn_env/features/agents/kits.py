@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,6 +23,7 @@ def gather(
     home: str,
     work: str,
     has_main: bool = False,
+    rewrite: Callable[[Kit], None] | None = None,
 ) -> Kit:
     """`home` is where the agents' folders are inside, and `work` the worktree."""
     row, folder = support.of(spec), os.path.join(home, f".{agent.name}")
@@ -53,6 +54,8 @@ def gather(
     for path in filter(Path.is_file, agent.host_policy.rglob("*")):
         kit.policy[f"{agent.policy[0]}/{path.relative_to(agent.host_policy)}"] = _read(kit, path)
     agent.adapt(kit)
+    if rewrite:
+        rewrite(kit)
     if os.path.isfile(authorities := os.environ.get("NODE_EXTRA_CA_CERTS", "")):
         kit.env["NODE_EXTRA_CA_CERTS"] = f"{folder}/extra-ca.pem"
         kit.put("extra-ca.pem", _read(kit, Path(authorities)))
@@ -137,7 +140,12 @@ def _about_the_network(kit: Kit, spec: Spec) -> Iterator[Note]:
     for name, address in addresses.items():
         port = re.search(r":(\d+)(/|$)", address)
         is_granted = port and int(port[1]) in spec.access.ports
-        if variables.is_loopback(address) and not is_granted and spec.access.api_keys == "pass":
+        if (
+            address not in kit.proxied
+            and variables.is_loopback(address)
+            and not is_granted
+            and spec.access.api_keys == "pass"
+        ):
             yield Note(
                 f"{agent.title}'s {name} is on your loopback, which the session cannot reach.",
                 "Add its port to `ports` under [access] in .spwn/env.local.toml.",

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from spwn_env.features.agents.description import Kit, Note, parse
+from spwn_env.features.agents.description import PLACEHOLDER, Kit, Note, parse
 
 _COMMANDS = (
     *("command", "args", "notify", "apiKeyHelper", "awsAuthRefresh", "awsCredentialExport"),
@@ -223,7 +223,8 @@ def secrets_in(kit: Kit) -> Iterator[str]:
                     if owner:
                         yield f"{variable} of the server {owner} in {name}"
                     elif re.search(r"KEY$|TOKEN$|SECRET|PASSW|HEADERS", variable):
-                        yield f"{variable} in {name}"
+                        is_kept_out = str(table[key][variable]).startswith(PLACEHOLDER)
+                        yield from () if is_kept_out else [f"{variable} in {name}"]
 
 
 def _words(command: str) -> list[str]:

@@ -1,0 +1,153 @@
+"""`access.gh`: the session's own gh sends its requests to us, and we add the user's token."""
+
+import json
+import re
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from spwn_env.environment import Environment
+from spwn_env.errors import SpwnEnvError, UsageError
+from spwn_env.features.access import git_remotes
+from spwn_env.features.access.grant import Grant
+from spwn_env.util import process
+
+if TYPE_CHECKING:
+    from spwn_env.features.access.calls import Call
+    from spwn_env.features.access.web import Exchange
+
+_GITHUB = "github.com"
+_REMOTE = re.compile(
+    r"(?:(?P<scheme>\w+)://)?(?:[^/@]*@)?(?P<host>[\w.-]+)(?P<port>:\d+(?=/))?[:/]/?"
+    r"(?P<repo>[\w.-]+/[\w.-]+?)(?:\.git)?/?"
+)
+_HEADERS = ("accept", "content-type", "user-agent", "graphql-features", "x-github-api-version")
+_LARGEST_REPLY = 64 << 20
+_OWNER = """query($id: ID!) { node(id: $id) {
+    ... on Repository { nameWithOwner }
+    ... on RepositoryNode { repository { nameWithOwner } }
+    ... on PullRequestReviewThread { repository { nameWithOwner } }
+} }"""
+
+
+class _Server(NamedTuple):
+    host: str
+    port: str  # with its colon, if the remote names one
+    repos: list[str]  # OWNER/NAME, in lower case
+
+    @property
+    def api_host(self) -> str:
+        is_hosted = self.host == _GITHUB or self.host.endswith(".ghe.com")
+        return f"api.{self.host}" if is_hosted else self.host
+
+
+class Gh(Grant):
+    def __init__(self, environment: Environment) -> None:
+        super().__init__(environment)
+        self._downloads: deque[str] = deque(maxlen=32)  # where the API has sent gh, as for a log
+
+    def check(self) -> None:
+        self._server()
+
+    def refresh(self) -> None:
+        self.remember(git_remotes.VARIABLES)
+
+    def variables(self) -> dict[str, str]:
+        return {"GH_CONFIG_DIR": self.inside.file("gh"), "GH_NO_UPDATE_NOTIFIER": "1"}
+
+    def files(self) -> dict[str, str]:
+        """JSON is YAML. With `version`, a new gh does not try to rewrite these."""
+        token = {"oauth_token": "the-token-stays-on-the-users-machine"}
+        config = {"version": "1", "http_unix_socket": self.inside.socket("gh")}
+        return {
+            "gh/config.yml": json.dumps(config),
+            "gh/hosts.yml": json.dumps({self._server().host: token}),
+        }
+
+    def sockets(self) -> "dict[str, Callable[[Call], None]]":
+        return {"gh": self._serve}
+
+    def briefing(self) -> str:
+        return "`gh` works on this repo's pull requests and issues, but cannot merge."
+
+    def _server(self) -> _Server:
+        repo = self.session.repo
+        remotes = sorted(git_remotes.of_repo(repo), key=lambda remote: remote.name != "origin")
+        urls = (
+            url for each in remotes for url in (each.url, git_remotes.rewritten(repo, each.url))
+        )
+        found = [
+            each
+            for url in urls
+            if (each := _REMOTE.fullmatch(url)) and "." in each["host"].strip(".")
+        ]
+        if not found:
+            raise UsageError(
+                "`access.gh` is set, but this repo has no remote on GitHub.",
+                "Add one with `git remote add`, or take that line out.",
+            )
+        first = min(found, key=lambda each: each["host"] != _GITHUB)
+        repos = [each["repo"].lower() for each in found if each["host"] == first["host"]]
+        return _Server(first["host"], (first["scheme"] == "https" and first["port"]) or "", repos)
+
+    def _serve(self, call: "Call") -> None:
+        from spwn_env.features.access import web
+
+        web.serve(call, self._answer)
+
+    def _answer(self, exchange: "Exchange") -> None:
+        from spwn_env.features.access import gh_rules
+        from spwn_env.features.access.calls import Refused
+
+        server, host, method = self._server(), self.host_variables(), exchange.command
+        headers = {name: text for name, text in exchange.sent_headers.items() if name in _HEADERS}
+        if (url := f"https://{exchange.headers['Host']}{exchange.path}") in self._downloads:
+            with exchange.ask("GET", url, headers, b"", host) as reply:
+                return exchange.pass_on(reply)
+        if exchange.headers["Host"] not in (server.api_host, server.api_host + server.port):
+            raise Refused(f"gh can reach only {server.api_host}.")
+        headers["authorization"] = f"token {_token(server.host, host)}"
+        url, body = f"https://{server.api_host}{server.port}{exchange.path}", exchange.body
+        path = exchange.path.partition("?")[0]
+        if path in ("/graphql", "/api/graphql") and method == "POST" and "?" not in url:
+            owner_of = partial(_owner_of, exchange, url, headers, host)
+            body, what = gh_rules.check_graphql(body, server.repos, owner_of)
+        else:
+            gh_rules.check_rest(method, exchange.path.removeprefix("/api/v3"), server.repos)
+            what = f"{method} {path}"
+        with exchange.ask(method, url, headers, body, host) as reply:
+            exchange.call.log(f"{what}: {reply.status}")
+            if link := reply.getheader("Location", "") if reply.status == 302 else "":
+                self._downloads.append(link)
+            if "json" not in reply.getheader("Content-Type", ""):
+                return exchange.pass_on(reply)
+            content = reply.read(_LARGEST_REPLY)
+            return exchange.pass_on(
+                reply, re.sub(rb'("temp_clone_token":\s*")[^"]*', rb"\1", content)
+            )
+
+
+def _owner_of(
+    exchange: "Exchange", url: str, headers: Mapping[str, str], host: Mapping[str, str], node: str
+) -> str:
+    """The repo that an issue, a pull request or the like is in."""
+    body = json.dumps({"query": _OWNER, "variables": {"id": node}}).encode()
+    with exchange.ask("POST", url, headers, body, host) as reply:
+        found = re.search(rb'"nameWithOwner":\s*"([\w./-]+)"', reply.read(_LARGEST_REPLY))
+    return found[1].decode().lower() if found else ""
+
+
+def _token(server: str, host: Mapping[str, str]) -> str:
+    """As gh chooses it."""
+    kind = "" if server == _GITHUB or server.endswith(".ghe.com") else "_ENTERPRISE"
+    token = host.get(f"GH{kind}_TOKEN") or host.get(f"GITHUB{kind}_TOKEN")
+    if not token and (gh := process.find("gh")):
+        asked = [gh, "auth", "token", "--hostname", server]
+        token = process.run(asked, timeout=60, env=host, cwd="/").stdout.decode()
+    if not token:
+        raise SpwnEnvError(
+            f"The user's machine has no login to {server}.",
+            f"The user can run `gh auth login` there, or set GH{kind}_TOKEN and run `spwn-env up`.",
+        )
+    return token.strip()
