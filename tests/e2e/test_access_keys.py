@@ -78,6 +78,8 @@ def world(request, shared_cache):
         user.commit(repo)
         user.git(repo, "push", "origin", "main", "main:theirs")
         user.git(repo, "branch", "unpublished")
+        user.git(repo, "remote", "add", "mirror", f"https://me:{TOKEN}@mirror.test/project.git")
+        user.git(repo, "config", "http.https://mirror.test.extraHeader", f"Private: {TOKEN}")
         other = user.root / "colleague"
         user.git(user.root, "clone", f"{forge.url}/team/project.git", other)
         session = Spwn(user).create(repo)

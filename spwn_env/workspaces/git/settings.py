@@ -29,9 +29,10 @@ _HOST_ONLY = (
 )
 # Only the repo's own, where the host's disk is shared.
 _OF_THIS_MACHINE = (
-    r"core\.(filemode|ignorecase|symlinks|precomposeunicode|sshcommand)|.*\.(extraheader|proxy)"
-    r"|remote\..*\.(promisor|partialclonefilter)|(sendemail|github|imap)\..*|.*(token|password)"
+    r"core\.(filemode|ignorecase|symlinks|precomposeunicode|sshcommand)"
+    r"|remote\..*\.(promisor|partialclonefilter)"
 )
+_MAY_BE_SECRET = r".*\.(extraheader|proxy)|(sendemail|github|imap)\..*|.*(token|password)"
 _CREDENTIALS = r"(?<=://)[^/@\s]*(?::[^/@\s]*)?@"
 _LFS = "filter.lfs."
 _ALWAYS = {"commit.gpgsign": ["false"], "tag.gpgsign": ["false"]}
@@ -39,12 +40,15 @@ _ALWAYS = {"commit.gpgsign": ["false"], "tag.gpgsign": ["false"]}
 _SYSTEM_FILES = ["/etc/gitconfig", "/usr/local/etc/gitconfig"]
 
 
-def of_repo(repo: Repo, listed: Sequence[Setting], *, is_remote: bool) -> Settings:
-    """The config of the session's repository."""
+def of_repo(
+    repo: Repo, listed: Sequence[Setting], *, is_remote: bool, is_granted: bool
+) -> Settings:
+    """The config of the session's repository. `is_granted`: the host fetches for it."""
     # An identity may come from a conditional include, and another machine has one of its own.
     always = ("user.name", "user.email", "core.autocrlf")
     own = (s for s in listed if s.scope in ("local", "worktree") or s.key.startswith("filter."))
-    settings = _carried(_without_lfs(list(own)), is_foreign=is_remote)
+    own_rest = _without_lfs(list(own))
+    settings = _carried(own_rest, is_foreign=is_remote, has_secrets=not (is_remote or is_granted))
     settings |= {key: [value] for _, key, value in listed if key in always}
     settings.pop("core.hookspath", None)
     if hooks := installed_hooks.find(repo, {key: value for _, key, value in listed}).hooks_path:
@@ -68,7 +72,7 @@ def repo_files(repo: Repo, config: Mapping[str, str]) -> Files:
     return found
 
 
-def stamp(repo: Repo) -> str:
+def stamp(repo: Repo, is_granted: bool) -> str:
     """It changes with `of_repo`, the shallow boundary, and the hooks."""
     paths = (
         f"{repo.common_dir}/config",
@@ -77,7 +81,8 @@ def stamp(repo: Repo) -> str:
         f"{repo.common_dir}/hooks",
         *(str(hook) for hook in Path(repo.common_dir).glob("hooks/*") if hook.suffix != ".sample"),
     )
-    return " ".join(str(os.stat(path).st_mtime_ns) for path in paths if os.path.exists(path))
+    times = (str(os.stat(path).st_mtime_ns) for path in paths if os.path.exists(path))
+    return " ".join([*times, *["granted"] * is_granted])
 
 
 def digests(settings: Settings, contents: Files) -> dict[str, str]:
@@ -149,16 +154,14 @@ def pattern(path: str) -> str:
     return "/" + re.sub(r"([*?\[\\ ])", r"\\\1", path)
 
 
-def _carried(listed: Iterable[Setting], *, is_foreign: bool) -> Settings:
+def _carried(listed: Iterable[Setting], *, is_foreign: bool, has_secrets: bool = False) -> Settings:
     settings: Settings = {}
     for _, key, value in listed:
-        if re.fullmatch(_HOST_ONLY, key):
+        if re.fullmatch(_HOST_ONLY, key) or (is_foreign and re.fullmatch(_OF_THIS_MACHINE, key)):
             continue
-        if is_foreign and (
-            re.fullmatch(_OF_THIS_MACHINE, key) or re.search(f"http.*{_CREDENTIALS}", key)
-        ):
+        if not has_secrets and re.fullmatch(f"{_MAY_BE_SECRET}|.*http.*{_CREDENTIALS}.*", key):
             continue
-        is_secret = is_foreign and value.startswith("http")
+        is_secret = not has_secrets and value.startswith("http")
         settings.setdefault(key, []).append(re.sub(_CREDENTIALS, "", value) if is_secret else value)
     return settings
 
