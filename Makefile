@@ -9,10 +9,13 @@ SPREAD = --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 QUICK = $(addprefix tests/e2e/test_,conformance.py spwn.py transcripts.py docker_git.py) \
 	-k 'not conformance or (docker and not ssh)'
 
-.PHONY: test quick unit lint format demo bench soak differential
+.PHONY: test test-all quick unit lint format demo bench soak differential
 
 test:
-	$(RUN) run pytest $(or $(ARGS),$(SPREAD))
+	$(RUN) run pytest $(or $(ARGS),$(SPREAD) -m 'not extended')
+
+test-all:
+	$(RUN) run pytest $(SPREAD)
 
 quick:
 	LAB_PARTS="busybox debian plugins programs" $(RUN) run pytest $(QUICK) $(or $(ARGS),$(SPREAD))
