@@ -1,7 +1,6 @@
 """The Kubernetes provider on a real cluster, under the documented role; see support/cluster.py."""
 
 import json
-import shutil
 import urllib.request
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -229,7 +228,7 @@ def test_twenty_sessions_at_once_and_gc_among_them(namespace, user):
     for pod, worktree, change in zip(
         pods, worktrees, [":", "touch new", "git commit --allow-empty -m New"], strict=False
     ):
-        shutil.rmtree(user.state / "sessions" / worktree.name)
+        user.lose(user.state / "sessions" / worktree.name)
         namespace.kubectl("exec", pod, "--", "sh", "-c", f'cd "$0"; {change}', worktree)
     collected = user.spwn_env("gc", cwd=repo)
     assert f"Removed the pod {pods[0]}" in collected.stdout

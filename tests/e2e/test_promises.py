@@ -71,7 +71,7 @@ def test_a_stopped_pane_does_not_run_its_command_again(user, spwn, config, loss)
     if loss == "down":
         user.spwn_env("down", session.id)
     elif loss == "state":
-        user.run("rm", "-rf", user.state)
+        user.lose(user.state)
         lab.docker("kill", session.container)
     flags = ["--rebuild"] * (loss == "rebuild")
     user.spwn_env("up", "--id", session.id, *flags, cwd=session.worktree)

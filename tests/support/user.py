@@ -168,6 +168,12 @@ class User:
         (container,) = self.objects("container", id)
         return container
 
+    def lose(self, folder):
+        """Delete it in one step: a running supervisor may write there at any moment."""
+        gone = self.root / f"lost-{os.urandom(4).hex()}"
+        folder.rename(gone)
+        self.run("rm", "-rf", gone)
+
     def sessions(self):
         return sorted((self.state / "sessions").glob("*/"))
 
