@@ -1,6 +1,7 @@
 """Which engine a session is on, and what happens when that engine is away."""
 
 import json
+import re
 
 import pytest
 
@@ -36,7 +37,9 @@ def test_the_api_makes_the_container_that_the_docker_command_would(user, image):
 
     def made():
         told = user.spwn_env("up", "-v", "--rebuild", cwd=repo, env={"ODD": "é\udcff"}).stderr
-        (found,) = json.loads(lab.docker("inspect", *user.objects()))
+        # After a `down`, the agent's folder has another random ending.
+        inspected = re.sub(r'\.[0-9a-f]{12}(?=["/])', "", lab.docker("inspect", *user.objects()))
+        (found,) = json.loads(inspected)
         config, host = found["Config"], found["HostConfig"]
         del config["Hostname"], config["Labels"]["spwn-env.record"]
         config["Env"].sort()

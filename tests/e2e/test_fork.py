@@ -48,7 +48,8 @@ def on_engine(snapshots):
 
 def containers(session):
     ids = session.user.objects("container", session.id)
-    return json.loads(lab.docker("inspect", *ids)) if ids else []
+    # One may be removed between the two calls, and is then left out.
+    return json.loads(lab.docker("inspect", *ids, check=False)) if ids else []
 
 
 def statuses(session):
