@@ -1,19 +1,24 @@
 """What `make test-all` adds to `make test`, which has to stay well within half an hour.
 
-Each of these repeats a test of `make test` on one more target, or at a larger scale.
+Each of these repeats a test of `make test` on one more target or at a larger scale, or is a slow
+test of a rare case.
 """
 
 import re
 
 _PATTERNS = (
     r"test_conformance\.py::.*\[(docker_ssh|podman)\]",
-    r"test_conformance\.py::TestFeatures::.*\[mac(_sync)?\]",
-    r"test_agent_conformance\.py::.*\[(docker_sync|ssh)-(codex|gemini)",
-    r"test_(git_tools|git_checkouts|access_keys)\.py::.*\bsync\b",
+    r"test_conformance\.py::TestFeatures::.*\[(mac|mac_sync|kubernetes)\]",
+    r"test_agent_conformance\.py::.*\[(docker_sync-(codex|gemini)|ssh-|docker-opencode)",
+    r"test_(git_tools|git_checkouts|access_keys|nothing_lost|agent_set_up|spwn)\.py::.*\bsync\b",
     r"test_access\.py::.*\[kubernetes\]",
     r"test_fork\.py::.*\[ssh\]",
-    r"test_kubernetes\.py::test_twenty_sessions",
-    r"test_docker_sync\.py::test_a_port_of_docker_over_ssh",
+    r"test_kubernetes\.py::test_(twenty_sessions|a_pod_deleted_under)",
+    r"test_sdk_workers\.py::test_thirty_workers",
+    r"test_mac\.py::test_(a_kill_for_memory|another_spelling)",
+    r"test_example\.py::test_a_session_from_a_copy",
+    r"test_cached_setup\.py::.*\[copy\]",
+    r"test_docker_sync\.py::test_(a_port_of_docker_over_ssh|memory_that|claude_finishes.*True)",
     r"test_faults\.py::test_random_operations.*\[2\]",
     r"test_sync\.py::test_random_edits.*\[[12]\]",
 )
