@@ -8,7 +8,7 @@ from functools import cached_property
 from spwn_env.model import protected
 from spwn_env.model.protected import ProtectedPaths
 from spwn_env.model.repo import Repo
-from spwn_env.workspaces.git.command import Change, Entry, Git, split
+from spwn_env.workspaces.git.command import Change, Entry, Git
 from spwn_env.workspaces.git.state import Carried
 from spwn_env.workspaces.worktree import Worktree
 
@@ -52,9 +52,7 @@ class Review:
 
     def ignored(self, paths: Iterable[str]) -> set[str]:
         """Such as the settings that an agent notes for itself: they are held without a word."""
-        asked = "".join(f"./{path}\0" for path in paths)
-        found = self._git.attempt("check-ignore", "-z", "--stdin", input=asked).stdout
-        return {path.removeprefix("./") for path in split(os.fsdecode(found))}
+        return set(self._git.ignored(paths))
 
     def objections(self, commit: str, tip: str, known: Iterable[str]) -> list[str]:
         """The hooks that `commit` has changed by itself: a fork would check them out, and run them.
@@ -81,7 +79,7 @@ class Review:
         """As after `git rebase --abort`: the session's history has left the trunk before a change
         to this file, though no earlier than where the session began."""
         git, ends = self._git, (self._tip(), self._start)
-        now, first = (git.attempt("merge-base", trunk, end).stdout.decode().strip() for end in ends)
+        now, first = (git.merge_base(trunk, end) for end in ends)
         if not (now and first and git.entry(now, change.path) == change.new):
             return False
         since = git("rev-list", "-1", f"{now}..{trunk}", "--", f":(literal){change.path}")

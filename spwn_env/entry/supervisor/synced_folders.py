@@ -24,8 +24,5 @@ def synced_folders(store: Path, worktree: str) -> Iterator[str]:
             for path in below - with_files
             if os.path.basename(path) != ".git" and not os.path.lexists(f"{root}/{path}/.git")
         }
-        if others:
-            asked = "".join(f"./{path}\0" for path in others)
-            found = git.attempt("check-ignore", "--no-index", "-z", "--stdin", input=asked).stdout
-            others -= {path.removeprefix("./") for path in split(os.fsdecode(found))}
+        others -= set(git.ignored(others, even_tracked=True))
         level = [f"{root}/{path}" for path in (below & with_files) | others]

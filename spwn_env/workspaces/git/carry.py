@@ -215,7 +215,7 @@ class Carry:
         was = self._known.session.refs.get(ref) or base
         if git.precedes(new, ours) and not (was and git.precedes(new, was)):
             return ours
-        base = base or git.attempt("merge-base", ours, new).stdout.decode().strip()
+        base = base or git.merge_base(ours, new)
         if ref == self._host.head == self._session.head and base and git.precedes(base, ours):
             return replay(git, self._worktree, base, ours, new)
         self._set_aside(ref, new, "the host has rewritten that branch meanwhile")

@@ -119,6 +119,17 @@ class Git:
     def precedes(self, first: str, second: str) -> bool:
         return self.succeeds("merge-base", "--is-ancestor", first, second)
 
+    def merge_base(self, first: str, second: str) -> str:
+        """Empty if they have none, or one of them is not here."""
+        return self.attempt("merge-base", first, second).stdout.decode().strip()
+
+    def ignored(self, paths: Iterable[str], *, even_tracked: bool = False) -> list[str]:
+        if not (asked := "".join(f"./{path}\0" for path in paths)):
+            return []
+        flags = ["--no-index"] if even_tracked else []
+        found = self.attempt("check-ignore", *flags, "-z", "--stdin", input=asked).stdout
+        return [path.removeprefix("./") for path in split(os.fsdecode(found))]
+
     @cached_property
     def empty_tree(self) -> str:
         return self("hash-object", "-t", "tree", "--stdin")

@@ -262,7 +262,7 @@ class Sync:
             return False
         files.write_atomically(self._store.git_dir / "info/exclude", rules)
         tracked, submodules = scope.tracked(self._history.git)
-        forced = set(scope.ignored_among(self._store, tracked))
+        forced = set(self._store.ignored(tracked, even_tracked=True))
         copied = set(scope.files_below(worktree, extra))
         self._withhold(forced - copied)
         forced |= copied

@@ -12,7 +12,6 @@ from tempfile import TemporaryDirectory
 
 from spwn_env.model.protected import is_in_worktree
 from spwn_env.workspaces.git.command import SYMLINK, Change, Content, Git, split
-from spwn_env.workspaces.sync.scope import ignored_among
 
 _RULES = ".gitignore"
 
@@ -26,7 +25,7 @@ def reached_by(
     taken = [path for path in added if os.path.lexists(f"{store.worktree}/{path}")]
     taken = [path for path in taken if not os.path.isdir(f"{store.worktree}/{path}")]
     reasons = dict.fromkeys(
-        ignored_among(store, unsynced(store, taken)),
+        store.ignored(unsynced(store, taken), even_tracked=True),
         "this machine has an ignored file of that name",
     )
     rules = [c for c in changes if os.path.basename(c.path).casefold() == _RULES]
@@ -63,5 +62,5 @@ def _exposed(store: Git, rules: list[Change], read: Callable[[str], Content]) ->
         for path, _, new in rules:
             with suppress(OSError), open(Path(trial, path), "wb") as file:
                 file.writelines(read(new.oid) if new and new.mode != SYMLINK else ())
-        still = ignored_among(Git.of_store(store.git_dir, trial), hidden)
+        still = Git.of_store(store.git_dir, trial).ignored(hidden, even_tracked=True)
     return sorted(set(hidden) - set(still))

@@ -39,13 +39,6 @@ def tracked(git: Git) -> tuple[list[str], list[str]]:
     return paths, list(dict.fromkeys(submodules))
 
 
-def ignored_among(store: Git, paths: Iterable[str]) -> list[str]:
-    if not (asked := "".join(f"./{path}\0" for path in paths)):
-        return []
-    found = store.attempt("check-ignore", "--no-index", "-z", "--stdin", input=asked).stdout
-    return [path.removeprefix("./") for path in split(os.fsdecode(found))]
-
-
 def matches(worktree: str, patterns: Iterable[str]) -> list[str]:
     """A pattern that matches nothing stands for a file that may yet appear."""
     found = (
