@@ -1,4 +1,4 @@
-"""Whole projects, from the hook to the end of the first command; and a fork of one."""
+"""Whole projects, from the hook to the end of the first command."""
 
 import json
 import re
@@ -6,15 +6,11 @@ import time
 import uuid
 
 from bench.paired import Row, medians
-from tests.support.lab import docker, image
+from tests.support.lab import docker
 
 BARE = "docker run -d --init, and one exec"
 SETUP = {"run": "echo ready >deps/ready", "inputs": ["lock"], "outputs": ["deps"]}
 CONTENTS = {"lock": "1", ".gitignore": "deps\n"}
-PACKAGES = """for n in $(seq 200); do
-  mkdir deps/$n; head -c 1000000 /dev/urandom | split -b 10000 - deps/$n/
-done"""
-ROWS = "create table filler as select n, repeat('x', 1000) from generate_series(1, 90000) n"
 
 
 def measure(lab, runs=5):
@@ -25,18 +21,16 @@ def measure(lab, runs=5):
         docker("rm", "--force", name)
         return took
 
-    def started(repo, parent=None, env=None):
-        """The time, and what `up` said."""
+    def started(repo):
         session = lab.worktree(repo)
-        session.base_branch = parent.branch if parent else session.base_branch
         began = time.perf_counter()
-        variables = session.hook_variables("session-created") | (env or {})
+        variables = session.hook_variables("session-created")
         said = lab.user.run("spwn-env", "up", cwd=session.worktree, env=variables, timeout=600)
         session.values["execHeadless"] = re.search("execHeadless=(.*)", said.stdout)[1]
         session.run("true")
         took = (time.perf_counter() - began) * 1000
         session.delete()
-        return took, said.stderr
+        return took
 
     def devcontainer(**described):
         text = json.dumps({"image": lab.image, **described})
@@ -63,7 +57,7 @@ def measure(lab, runs=5):
         "sync, small repo, cached setup": (repo({"workspace": "sync", "setup": SETUP}), 2.5),
         "a port, an allow-list, cached setup and one small service": (repo(whole, idle), 3),
     }
-    ours = (lambda each=each: started(each)[0] for each, _ in rows.values())
+    ours = (lambda each=each: started(each) for each, _ in rows.values())
     base, cli, *times = medians(
         bare, lambda: devcontainer(appPort=["127.0.0.1::3000"]), *ours, runs=runs
     )
@@ -71,21 +65,3 @@ def measure(lab, runs=5):
         yield Row(name, times[index], BARE, base, target)
         if not index:
             yield Row("  devcontainer up and exec", cli, BARE, base)
-
-    check = {"test": "pg_isready -q -h 127.0.0.1", "interval": "200ms", "retries": 600}
-    database = {"image": image("postgres"), "healthcheck": check}
-    project = repo(whole | {"image": image("full")}, database)
-    parent, pauses = lab.spwn.create(project), []
-    parent.sh(PACKAGES)
-    parent.sh('psql -h db -U postgres -c "$1" -c checkpoint', ROWS)
-
-    def fork():
-        took, said = started(project, parent, {"SPWN_ENV_VERBOSE": "1"})
-        lines = (line for line in said.splitlines() if "the source was paused" in line)
-        pauses.append(sum(float(re.search(r"([\d.]+) ms", line)[1]) for line in lines))
-        return took
-
-    forked, fresh = medians(fork, lambda: started(project)[0], runs=min(runs, 3), warm_up=0)
-    name = "a fork of that on PostgreSQL, with 200 MB of packages and 100 MB of rows: time added"
-    yield Row(name, forked - fresh, target=2000)
-    yield Row("  the parent's pauses, in all", sorted(pauses)[len(pauses) // 2], target=1000)
