@@ -11,10 +11,9 @@ from spwn_env.cli import common
 from spwn_env.config.approval import visible
 from spwn_env.environment import Environment
 from spwn_env.errors import FAILURES, SpwnEnvError, UsageError
-from spwn_env.model import notices
+from spwn_env.model import git_state, notices
 from spwn_env.model.session import Session
-from spwn_env.workspaces.git import state
-from spwn_env.workspaces.git.command import Change
+from spwn_env.util.git import Change
 from spwn_env.workspaces.merge import kept_copy
 from spwn_env.workspaces.worktree import Edited, Found, InTheWay, Worktree
 
@@ -64,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _chosen(session: Session, paths: list[str]) -> list[Change]:
-    history, worktree = state.load(session.history_file), session.repo.worktree
+    history, worktree = git_state.load(session.history_file), session.repo.worktree
     held, chosen = history.held if history else [], []
     for path in paths:
         names = {os.path.normpath(path), os.path.relpath(os.path.abspath(path), worktree)}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from spwn_env.model.protected import is_in_worktree
 from spwn_env.util import files
-from spwn_env.workspaces.git.command import (
+from spwn_env.util.git import (
     GITLINK,
     SYMLINK,
     Change,

@@ -6,10 +6,10 @@ from contextlib import suppress
 from functools import cached_property
 
 from spwn_env.model import protected
+from spwn_env.model.git_state import Carried
 from spwn_env.model.protected import ProtectedPaths
 from spwn_env.model.repo import Repo
-from spwn_env.workspaces.git.command import Change, Entry, Git
-from spwn_env.workspaces.git.state import Carried
+from spwn_env.util.git import Change, Entry, Git
 from spwn_env.workspaces.worktree import Worktree
 
 _TRUNKS = ("heads/main", "heads/master", "remotes/origin/HEAD", "remotes/origin/main")

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from spwn_env.workspaces.git.command import CHUNK, EXECUTABLE, PLAIN, SYMLINK, Content, Entry
+from spwn_env.util.git import CHUNK, EXECUTABLE, PLAIN, SYMLINK, Content, Entry
 
 DRAFT_PREFIX = ".spwn-env-draft-"
 _FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # a pipe may have taken its place

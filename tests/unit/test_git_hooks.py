@@ -2,8 +2,8 @@
 
 import pytest
 
+from spwn_env.util.git import Git
 from spwn_env.workspaces.git import hooks, lfs
-from spwn_env.workspaces.git.command import Git
 from tests.support.pair import commit, git, new_repo
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from spwn_env.entry.supervisor.host_watcher import subfolders
-from spwn_env.workspaces.git.command import Git, split
+from spwn_env.util.git import Git, split
 
 
 def synced_folders(store: Path, worktree: str) -> Iterator[str]:

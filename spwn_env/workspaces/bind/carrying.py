@@ -51,7 +51,7 @@ def set_up(session: Session, *, same_kernel: bool) -> None:
 
 def carry(provider: BindProvider, *, by_host: bool = False, last: bool = False) -> None:
     from spwn_env.transports.shell import ScriptFailed, Shell
-    from spwn_env.workspaces.git.command import GitFailed
+    from spwn_env.util.git import GitFailed
     from spwn_env.workspaces.git.history import History, Inside, submodules
 
     session, system = provider.session, provider.system()

@@ -14,7 +14,7 @@ import msgspec
 from spwn_env.model import notices, protected
 from spwn_env.model.session import Session
 from spwn_env.util import files
-from spwn_env.workspaces.git.command import Change, Content, Entry
+from spwn_env.util.git import Change, Content, Entry
 from spwn_env.workspaces.worktree import Edited, InTheWay, Worktree
 
 if TYPE_CHECKING:

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError
+from spwn_env.model.git_state import DETACHED, Carried, HistoryState, Look
 from spwn_env.model.repo import Repo, Setting
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Mount
 from spwn_env.util import files, process
+from spwn_env.util.git import safe_environment
 from spwn_env.workspaces.git import repository, settings
-from spwn_env.workspaces.git.command import safe_environment
 from spwn_env.workspaces.git.repository import Extras
-from spwn_env.workspaces.git.state import DETACHED, Carried, HistoryState, Look
 
 # git-lfs finds the host's files by itself, beside the borrowed objects.
 _BORROWED = "/run/spwn-env/git"

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable
 from shlex import quote
 from tempfile import TemporaryFile
 
-from spwn_env.workspaces.git import state
-from spwn_env.workspaces.git.command import GITLINK, Git, GitFailed
+from spwn_env.model import git_state
+from spwn_env.model.git_state import DETACHED, Carried, Entries, Look, View
+from spwn_env.util.git import GITLINK, Git, GitFailed
 from spwn_env.workspaces.git.replay import replay
 from spwn_env.workspaces.git.repository import Repository
-from spwn_env.workspaces.git.state import DETACHED, Carried, Entries, Look, View
 from spwn_env.workspaces.review import Review
 from spwn_env.workspaces.worktree import Worktree
 
@@ -236,7 +236,7 @@ class Carry:
             return
         for path, entries in session.staged.items():
             if entries != host.staged.get(path) and self._review.holds(
-                state.unquoted(path), entries
+                git_state.unquoted(path), entries
             ):
                 self.session.staged[path] = entries
                 self.host.staged.pop(path, None)
@@ -256,7 +256,7 @@ class Carry:
         if old.tip == new.tip and old.staged == new.staged:
             return {}
         trees = (tip or self._git.empty_tree for tip in (old.tip, new.tip))
-        between = state.parse(
+        between = git_state.parse(
             self._git("-c", "core.quotePath=true", "diff-tree", "-r", *trees).encode()
         )
         before = between.committed | look.committed | old.staged

@@ -12,18 +12,18 @@ from typing import NamedTuple
 
 from spwn_env import scripts
 from spwn_env.errors import UsageError
-from spwn_env.model import notices
+from spwn_env.model import git_state, notices
+from spwn_env.model.git_state import Carried, HistoryState, Look, View
 from spwn_env.model.protected import is_in_worktree
 from spwn_env.model.repo import Repo, find_repo
 from spwn_env.model.session import Session
 from spwn_env.transports.local import LocalTransport
 from spwn_env.transports.shell import Shell
 from spwn_env.util import files, process
-from spwn_env.workspaces.git import hooks, lfs, settings, state, submodule_repos
+from spwn_env.util.git import SYMLINK, Change, Git, safe_environment, split
+from spwn_env.workspaces.git import hooks, lfs, settings, submodule_repos
 from spwn_env.workspaces.git.carry import Carry
-from spwn_env.workspaces.git.command import SYMLINK, Change, Git, safe_environment, split
 from spwn_env.workspaces.git.repository import Repository
-from spwn_env.workspaces.git.state import Carried, HistoryState, Look, View
 from spwn_env.workspaces.review import Review
 from spwn_env.workspaces.worktree import Worktree
 
@@ -124,7 +124,7 @@ class History:
 
     def look_there(self, submodules: Sequence[str], former: HistoryState | None = None) -> None:
         """It does not wait for the answer. `former` serves if there is no state yet."""
-        self.state = state.load(self._path) or former or HistoryState()
+        self.state = git_state.load(self._path) or former or HistoryState()
         named = sorted({*submodules, *self.state.repos} - {"."})
         folders = [".", *filter(self._is_ours, named)]
         self._there = {folder: self._pair(folder).session.start_look() for folder in folders}
@@ -278,7 +278,7 @@ class History:
         """The host's file is older than its commit, and `git add -A` must not commit that."""
         if not (held or self.state.held):
             return ""
-        staged = {state.unquoted(path): entries for path, entries in host.staged.items()}
+        staged = {git_state.unquoted(path): entries for path, entries in host.staged.items()}
         deleted = (change.path for change in held if change.new is None)
         untracked = [p for p in deleted if not staged.get(p, self.git.entry(host.tip, p))]
         exclude(self._repo, self._name, untracked)
@@ -416,7 +416,7 @@ def exclude(repo: Repo, name: str, paths: Sequence[str]) -> None:
 def release(repo: Repo, name: str, path: Path) -> None:
     """The session has ended: the host's git sees a held file again, unless that would
     turn a committed change into a revert. And its submodules' commits outlive the worktree."""
-    known = state.load(path)
+    known = git_state.load(path)
     for folder in known.repos if known and repo.git_dir != repo.common_dir else ():
         own = submodule(repo.worktree, folder)
         is_doomed = own and own.git_dir.startswith(f"{repo.git_dir}/modules/")

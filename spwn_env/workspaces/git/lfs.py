@@ -10,7 +10,7 @@ from tempfile import NamedTemporaryFile, TemporaryFile
 from typing import IO
 
 from spwn_env.model.repo import Repo
-from spwn_env.workspaces.git.command import Git
+from spwn_env.util.git import Git
 from spwn_env.workspaces.git.repository import Repository
 
 MOST_BYTES = 1 << 30

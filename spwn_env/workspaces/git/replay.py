@@ -3,7 +3,7 @@
 import re
 from tempfile import TemporaryDirectory
 
-from spwn_env.workspaces.git.command import Git
+from spwn_env.util.git import Git
 from spwn_env.workspaces.worktree import Worktree
 
 

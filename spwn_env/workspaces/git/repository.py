@@ -8,10 +8,10 @@ from shlex import join, quote
 from typing import IO, NamedTuple
 
 from spwn_env import scripts
+from spwn_env.model import git_state
+from spwn_env.model.git_state import DETACHED, Entries, Look, View
 from spwn_env.transports.shell import Shell
-from spwn_env.workspaces.git import state
-from spwn_env.workspaces.git.command import PACK
-from spwn_env.workspaces.git.state import DETACHED, Entries, Look, View
+from spwn_env.util.git import PACK
 
 
 class Extras(NamedTuple):
@@ -30,7 +30,7 @@ def parse(printed: bytes) -> tuple[Look, Extras]:
     named = re.findall(r"^\+submodule\.(.+?)\.path (.+)$", text, re.MULTILINE)
     submodules = {folder: name for name, folder in named}
     extras = Extras("+lfs" in lines, "+borrows-lfs" in lines, "".join(sparse), submodules)
-    return state.parse(looked), extras
+    return git_state.parse(looked), extras
 
 
 class Repository:

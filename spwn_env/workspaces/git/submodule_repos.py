@@ -15,7 +15,7 @@ from tempfile import TemporaryFile
 from spwn_env.model.protected import is_in_worktree
 from spwn_env.model.repo import Repo
 from spwn_env.util import files, output
-from spwn_env.workspaces.git.command import Git
+from spwn_env.util.git import Git
 from spwn_env.workspaces.git.repository import Repository
 
 # No form that names a program, as ext:: does, and no password.

@@ -16,7 +16,7 @@ from spwn_env.model.repo import Repo
 from spwn_env.transports.local import LocalTransport
 from spwn_env.transports.shell import Reply, ScriptFailed, Shell
 from spwn_env.util import files
-from spwn_env.workspaces.git.command import (
+from spwn_env.util.git import (
     Change,
     Git,
     GitFailed,

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
 from spwn_env.model.protected import is_in_worktree
-from spwn_env.workspaces.git.command import SYMLINK, Change, Content, Git, split
+from spwn_env.util.git import SYMLINK, Change, Content, Git, split
 
 _RULES = ".gitignore"
 

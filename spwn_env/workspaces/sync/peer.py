@@ -9,7 +9,7 @@ from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError
 from spwn_env.scripts import assignments
 from spwn_env.transports.shell import Reply, Shell
-from spwn_env.workspaces.git.command import PACK
+from spwn_env.util.git import PACK
 
 
 @dataclass

@@ -8,7 +8,7 @@ from pathlib import Path
 from spwn_env.model.protected import is_in_worktree
 from spwn_env.model.repo import Repo
 from spwn_env.util import globs
-from spwn_env.workspaces.git.command import GITLINK, Git, split
+from spwn_env.util.git import GITLINK, Git, split
 from spwn_env.workspaces.git.history import submodule
 from spwn_env.workspaces.worktree import DRAFT_PREFIX
 

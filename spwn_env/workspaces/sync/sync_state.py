@@ -4,8 +4,8 @@ from pathlib import Path
 
 import msgspec
 
+from spwn_env.model.git_state import Carried, HistoryState, View
 from spwn_env.util import files
-from spwn_env.workspaces.git.state import Carried, HistoryState, View
 
 VERSION = 1
 

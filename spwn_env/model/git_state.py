@@ -8,7 +8,7 @@ import msgspec
 
 from spwn_env.errors import SpwnEnvError
 from spwn_env.util import files
-from spwn_env.workspaces.git.command import Change
+from spwn_env.util.git import Change
 
 VERSION = 1
 DETACHED = "HEAD"
