@@ -104,6 +104,10 @@ class Provider(ABC):
     @abstractmethod
     def system(self) -> System: ...
 
+    def next_system(self) -> System | None:
+        """For a check: what `system` will be after `prepare`. None if only that can tell."""
+        return None
+
     def copier(self, parent: Session) -> Copier:
         raise NotImplementedError
 

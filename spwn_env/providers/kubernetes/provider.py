@@ -12,6 +12,7 @@ from spwn_env.model.plan import Plan
 from spwn_env.model.record import RemotePaths
 from spwn_env.model.session import Session, all_sessions, owner_of
 from spwn_env.model.spec import Spec
+from spwn_env.model.system import System
 from spwn_env.providers.base import Keep, Leftover, Observation, Resolution, Status
 from spwn_env.providers.kubernetes import manifest, pods
 from spwn_env.providers.remote import RemoteProvider
@@ -52,6 +53,14 @@ class KubernetesProvider(RemoteProvider):
         except Refused as refusal:
             if "quota" not in refusal.cause:  # the pod that it replaces still counts
                 raise
+
+    def next_system(self) -> System | None:
+        """The pod that runs can tell, if the next is to have the same image."""
+        last = Session(self.session.folder)
+        is_same = (
+            last.load() and last.record.stage == "created" and last.spec.image == self.spec.image
+        )
+        return self.system() if is_same and self.inspect().status == "running" else None
 
     def remote_paths(self) -> RemotePaths:
         return self.session.state.paths or manifest.paths(self.session.repo.worktree)

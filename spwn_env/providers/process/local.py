@@ -33,6 +33,9 @@ class LocalProvider(BindProvider):
         user = os.environ.get("USER", "")
         return System(user, str(Path.home()), _login_shell(), login_env=login_env)
 
+    def next_system(self) -> System:
+        return self.system()
+
     def plain_env(self) -> dict[str, str]:
         return {name: os.environ[name] for name in ("HOME", "USER") if name in os.environ}
 

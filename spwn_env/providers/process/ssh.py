@@ -9,6 +9,7 @@ from shlex import quote
 from spwn_env.model.finding import Finding
 from spwn_env.model.record import RemotePaths
 from spwn_env.model.spec import Spec
+from spwn_env.model.system import System
 from spwn_env.providers.base import Keep, Observation, Resolution
 from spwn_env.providers.remote import RemoteProvider, git_version
 from spwn_env.transports import ssh
@@ -30,6 +31,9 @@ class SshProvider(RemoteProvider):
     def check(self) -> None:
         with Shell(self.transport) as shell:
             git_version(shell)
+
+    def next_system(self) -> System:
+        return self.system()
 
     def remote_paths(self) -> RemotePaths:
         # Claude knows a project by its real path, and homes are often linked to a bigger disk.
