@@ -15,6 +15,7 @@ from spwn_env.cli import status
 from spwn_env.entry import launcher
 from spwn_env.environment import Environment
 from spwn_env.errors import SpwnEnvError
+from spwn_env.features.access.api_keys_routes import Routes
 from spwn_env.features.agents import Agent, agents_in_use, kits, programs, variables
 from spwn_env.features.agents.delivery import Delivery
 from spwn_env.model.finding import Finding
@@ -46,8 +47,14 @@ def _set_up(agents: list[Agent], repo: Repo, spec: Spec) -> Iterator[Finding]:
         return  # they use the user's own folders
     names = (*variables.passed(os.environ, spec), *spec.pass_env)
     values = {name: os.environ[name] for name in names if name in os.environ}
+    rewrite = None
+    if spec.access.api_keys == "proxy":
+        routes = Routes(None, os.environ)
+        values, rewrite = routes.variables(values), routes.rewrite
     for agent in agents:
-        kit = kits.gather(agent, repo, spec, values, home="/home/user", work=repo.worktree)
+        kit = kits.gather(
+            agent, repo, spec, values, home="/home/user", work=repo.worktree, rewrite=rewrite
+        )
         if kit.policy and spec.provider not in ("docker", "local"):
             kit.notes.append(kits.policy_stays(kit))
         yield from (Finding("agent", "warning", *note) for note in dict.fromkeys(kit.notes))

@@ -30,7 +30,8 @@ class Route(NamedTuple):
 
 
 class Routes:
-    def __init__(self, session: Session, host: Mapping[str, str]) -> None:
+    def __init__(self, session: Session | None, host: Mapping[str, str]) -> None:
+        """With no `session`, they only show what one would get."""
         self._session = session
         found = (_of_claude(host), *_of_codex(host), _of_gemini(host))
         self.by_name = {route.name: route for route in found if route.keys}
@@ -49,6 +50,10 @@ class Routes:
         anthropic = self.by_name.get("anthropic")
         if anthropic and anthropic.upstream == _ANTHROPIC:
             ours["ENABLE_TOOL_SEARCH"] = "true"  # Claude turns it off at any other address
+        if any(name in values for name in variables.PROXIES):  # which cannot reach our port
+            direct = values.get("NO_PROXY") or values.get("no_proxy") or "localhost"
+            direct = direct if direct == "*" else f"{direct},127.0.0.1"
+            ours |= {"NO_PROXY": direct, "no_proxy": direct}
         return {name: self._swap(name, value) for name, value in values.items()} | ours
 
     def rewrite(self, kit: Kit) -> None:
@@ -56,7 +61,7 @@ class Routes:
         routes = [route for route in self.by_name.values() if route.agent is kit.agent]
         kit.proxied = [self._url(route) for route in self.by_name.values()]
         for target, content in kit.settings.items():
-            text = self._swap("", os.fsdecode(content))
+            text = self.hidden(os.fsdecode(content))
             for route in reversed(routes) if target.endswith((".env", ".json", ".toml")) else ():
                 pattern = rf"""(?i)(base_?url["']?\s*[=:]\s*["']?){re.escape(route.upstream)}/?"""
                 text = re.sub(rf"""{pattern}(?![^"'\s])""", rf"\g<1>{self._url(route)}", text)
@@ -75,16 +80,23 @@ class Routes:
     def _swap(self, name: str, text: str) -> str:
         if self._keys.get(("", name)) == text:
             return self._placeholder(("", name))
+        return self.hidden(text)
+
+    def hidden(self, text: str) -> str:
+        """With a placeholder for each key."""
         for at, key in sorted(self._keys.items(), key=lambda item: -len(item[1])):
             if len(key) >= _SHORTEST_SECRET and key in text:
                 text = text.replace(key, self._placeholder(at))
         return text
 
     def _url(self, route: Route) -> str:
-        return f"http://127.0.0.1:{Inside(self._session).port(PURPOSE)}/{route.name}"
+        port = Inside(self._session).port(PURPOSE) if self._session else 0
+        return f"http://127.0.0.1:{port}/{route.name}"
 
     def _placeholder(self, at: tuple[str, str]) -> str:
         """It goes by the key's name, so an agent that is running gets a new key's value."""
+        if not self._session:
+            return PLACEHOLDER
         seed = self._session.placeholder_seed
         if not seed.exists():
             files.write_atomically(draft := seed.with_suffix(f".{os.getpid()}"), os.urandom(32))

@@ -140,12 +140,7 @@ def _about_the_network(kit: Kit, spec: Spec) -> Iterator[Note]:
     for name, address in addresses.items():
         port = re.search(r":(\d+)(/|$)", address)
         is_granted = port and int(port[1]) in spec.access.ports
-        if (
-            address not in kit.proxied
-            and variables.is_loopback(address)
-            and not is_granted
-            and spec.access.api_keys == "pass"
-        ):
+        if address not in kit.proxied and variables.is_loopback(address) and not is_granted:
             yield Note(
                 f"{agent.title}'s {name} is on your loopback, which the session cannot reach.",
                 "Add its port to `ports` under [access] in .spwn/env.local.toml.",
