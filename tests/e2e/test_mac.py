@@ -60,6 +60,8 @@ def test_a_first_session(user, spwn, image, unshared):
     write(unshared, {"tea/SKILL.md": "Steep it.\n"})
     (user.home / ".claude/skills").mkdir(parents=True)
     (user.home / ".claude/skills/tea").symlink_to(unshared / "tea")
+    own_line = {"statusLine": {"type": "command", "command": "echo My own line"}}
+    write(user.home, {".claude/settings.json": json.dumps(own_line)})
     ignored = {".gitignore": "node_modules\n.venv\n"}
     repo = user.repo({"image": image}, ignored)
     write(repo, {".venv/pyvenv.cfg": "home = /opt/homebrew/opt/python@3.13/bin\n"})
@@ -74,8 +76,16 @@ def test_a_first_session(user, spwn, image, unshared):
     assert session.sh(listing) == "node_modules/own"
     assert [path.name for path in (session.worktree / "node_modules").iterdir()] == ["esbuild"]
 
+    pane = session.pane(session.agent())
+    pane.expect_screen("Type /login once")
+    pane.close()
+
     session.fire("session-created", env={"CLAUDE_CODE_OAUTH_TOKEN": "a-later-token"}).check()
     assert session.sh("echo $CLAUDE_CODE_OAUTH_TOKEN") == "a-later-token"
+    pane = session.pane(session.agent())
+    pane.expect_screen("My own line")
+    assert "Type /login" not in pane.screen
+    pane.close()
     lab.docker("rm", "--force", session.container)
     user.forget_values(session)
     for _ in range(2):  # the pane that revives it, and a later one

@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 from spwn_env.features.agents import clouds
@@ -40,6 +41,22 @@ def slug(folder: str) -> str:
 
 def is_used() -> bool:
     return host_state_path().exists()
+
+
+def show_how_to_log_in(kit: Kit) -> None:
+    """In its status line, until it has a login: Claude clears what a pane printed before it."""
+    settings = kit.table("settings.json")
+    if not settings and kit.settings.get(f"{kit.folder}/settings.json", b"").strip(b"{} \n"):
+        return  # it cannot be read, and Claude will say so
+    own, keys = table_in(settings, "statusLine"), " ".join(f"-e {name}=" for name in AGENT.keys)
+    # Claude keeps its keys from the commands that it runs.
+    has_login = (
+        f"[ -e {quote(f'{kit.folder}/{AGENT.login}')} ] || grep -qs {keys} /proc/$PPID/environ"
+    )
+    command = f"{has_login} || echo {quote(AGENT.how_to_log_in)}\n{own.get('command', '')}"
+    kit.put(
+        "settings.json", settings | {"statusLine": own | {"type": "command", "command": command}}
+    )
 
 
 def _build(version: str, arch: str, libc: str) -> Build:
@@ -90,7 +107,7 @@ AGENT = Agent(
     "@anthropic-ai/claude-code",
     _build,
     login=".credentials.json",
-    how_to_log_in="Run /login in Claude inside any session. All sessions then share that login.",
+    how_to_log_in="Type /login once, inside any session. That login serves all later ones.",
     keys=("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"),
     other_variables=(
         *("ANTHROPIC_BASE_URL", "ANTHROPIC_CUSTOM_HEADERS", "ANTHROPIC_BETAS"),

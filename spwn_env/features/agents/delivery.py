@@ -13,6 +13,7 @@ from spwn_env.errors import SpwnEnvError, Unreachable
 from spwn_env.features import secrets
 from spwn_env.features.agents import (
     AGENTS,
+    CLAUDE,
     agents_in_use,
     briefing,
     claude,
@@ -39,6 +40,10 @@ class Delivery(Part):
         wrappers = []
         self._to_upload: dict[str, Path] = {}
         for kit in self._kits:
+            if problem := self._login_problem(kit):
+                kit.notes.append(problem)
+                if problem.remedy == CLAUDE.how_to_log_in:
+                    claude.show_how_to_log_in(kit)
             plan.command_env |= kit.env
             if self._add_program(plan, kit):
                 wrappers.append(f"{kit.folder}/{OURS}/bin")
@@ -66,10 +71,6 @@ class Delivery(Part):
         for kit in self._kits:
             self._install_policy(kit)
         said = [note for kit in self._kits for note in kit.notes]
-        for kit in self._kits:
-            problem = kits.login_problem(kit, self.spec)
-            if problem and (kits.is_used(kit.agent) or "keychain" in problem.message):
-                said.append(problem)
         if plan.system.machine and "bash" not in plan.system.programs and claude.is_used():
             said.append(Note("The image has no bash, which Claude's Bash tool needs.", "Add it."))
         for note in dict.fromkeys(said):
@@ -106,6 +107,11 @@ class Delivery(Part):
                 f"{name} is not in the session, so {kit.agent.title}'s {origin} cannot run there.",
                 "Install it in the image. If that is a guard, it does not guard until then.",
             )
+
+    def _login_problem(self, kit: Kit) -> Note | None:
+        problem = kits.login_problem(kit, self.spec)
+        is_news = problem and (kits.is_used(kit.agent) or "keychain" in problem.message)
+        return problem if is_news else None
 
     def _add_program(self, plan: Plan, kit: Kit) -> bool:
         """Returns whether the agent has a wrapper."""
