@@ -34,7 +34,11 @@ def test_only_folders_that_may_be_synced_take_a_watch(work):
     assert found == {".", "src", "logs", "build", "build/kept"}
 
 
-def test_changes_are_heard_by_kind_in_new_and_replaced_folders(work):
+@pytest.mark.parametrize("as_on_macos", [False, True])
+def test_changes_are_heard_by_kind_in_new_and_replaced_folders(work, monkeypatch, as_on_macos):
+    if as_on_macos:
+        monkeypatch.setattr(host_watcher, "_WATCHES_TREES", True)
+        (work / "link").unlink()  # FSEvents follows no link, but a tree watched by inotify does
     heard = queue.Queue()
     watcher = HostWatcher(
         {"own": [work / ".git/MERGE_HEAD"], "shared": [work / ".git/refs"]},

@@ -1,7 +1,6 @@
 """Hearing of changes to the host's files, through the `watchfiles` library."""
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,6 +13,9 @@ from spwn_env.errors import FAILURES
 _BUSY_STEP_MS, _IDLE_STEP_MS = 25, 80
 _BUSY_SECONDS = 5
 _RELIST_SECONDS = 600
+# FSEvents watches a tree at the cost of a folder, and takes few paths. With any other kernel the
+# library would walk the tree, follow its links, and report changes under a link's name.
+_WATCHES_TREES = os.uname().sysname == "Darwin"
 
 
 class HostWatcher:
@@ -57,8 +59,7 @@ class HostWatcher:
         # Unlike `watchfiles.watch`, this says when it has begun, so that no change falls between.
         from watchfiles._rust_notify import RustNotify
 
-        watched, is_recursive = self._survey(), sys.platform == "darwin"
-        # FSEvents watches a tree at the cost of a folder, and takes few paths.
+        watched, is_recursive = self._survey(), _WATCHES_TREES
         given = [f for f in watched if not (is_recursive and os.path.dirname(f) in watched)]
         with RustNotify(given, False, False, 0, is_recursive, False) as notifier:
             self._on_change(set(self._paths))
