@@ -100,6 +100,7 @@ class State(Struct):
     ports: list[PortMapping] = field(default_factory=list, name="routes")
     ports_work: bool = field(default=False, name="routes work")
     relay: str | None = None  # the program inside that leads them to localhost
+    loopback_closed: str = ""  # the start time of the container whose way to the host we closed
 
     paths: RemotePaths | None = field(default=None, name="site")
     folders: list[int] = []  # the inodes of the bound worktree and of our own mounted folders

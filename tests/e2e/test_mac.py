@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from spwn_env.util import files
-from tests.support import lab, mac
+from tests.support import lab, mac, network
 from tests.support.model_api import DUMMY_KEY
 from tests.support.spwn import Spwn
 from tests.support.user import toml, write
@@ -99,6 +99,33 @@ def test_a_first_session(user, spwn, image, unshared):
     assert by_check["sharing"].startswith("ok: Docker Desktop can mount")
     assert "host.docker.internal" in by_check["network"]
     assert "docker-credential-gone is not installed" in by_check["engine"]
+
+
+def test_the_macs_loopback_is_closed_but_for_the_ports_that_the_user_chose(user, spwn, image):
+    """The lab's bridge stands in for it, and is also where a published port's clients come from."""
+    name = "host.docker.internal"
+    with network.HostServer() as api, network.HostServer() as granted, network.HostServer() as own:
+        closed, *others = (f"http://{name}:{each.server_port}" for each in (api, granted, own))
+        described = {"image": image, "runArgs": [f"--add-host={name}:{lab.bridge()}"]}
+        config = {"ports": [3000], "access": {"ports": [granted.server_port]}}
+        config |= {"env": {"API": closed}}
+        repo = user.repo(config, {".devcontainer.json": json.dumps(described)}, approve=True)
+        session = spwn.create(repo, env={"ANTHROPIC_BASE_URL": others[1]})
+        assert f"Add {api.server_port} to `ports`" in session.created.output
+        closed = [closed, closed.replace(name, lab.bridge())]
+        others.append(f"http://localhost:{granted.server_port}")
+
+        def reached():
+            return [url for url in (*closed, *others) if network.reaches(session, url)]
+
+        assert reached() == others
+        network.serve(session, 3000, "a preview")
+        assert network.get(network.ports(session)["3000"]) == "a preview"
+        lab.docker("kill", session.container)
+        assert reached() == others
+        lab.docker("restart", "-t0", session.container)
+        assert "it was restarted" in session.fire("session-created").check().output
+        assert reached() == others
 
 
 def test_a_folder_that_is_not_shared_is_named_with_the_products_remedy(user, spwn, image, unshared):

@@ -126,6 +126,9 @@ class DockerProvider(BindProvider, SyncProvider):
         try:
             found = self._container.find()
             seen, sidecars = container.observe(self._engine, found), self._sidecars()
+            closed = self.session.state.loopback_closed
+            if seen.status == "running" and closed not in ("", found["State"]["StartedAt"]):
+                return Observation("stopped", "was restarted")
             return sidecars.inspect(found) if sidecars and seen.status == "running" else seen
         except Unreachable:
             if self.spec.ssh:
@@ -143,6 +146,7 @@ class DockerProvider(BindProvider, SyncProvider):
             sidecars.repair()
         if restart or state not in ("running", "paused"):
             self._restart(found, plan())
+        self._close_loopback()
         if sidecars:
             sidecars.start(plan)
 
@@ -489,6 +493,7 @@ class DockerProvider(BindProvider, SyncProvider):
         binds = (mount.source for mount in new.mounts if mount.kind == "bind")
         with self._mounting(binds), sidecars.starting_beside(plan) if sidecars else nullcontext():
             new.run(own.engine, session, own.name)
+            self._close_loopback()
         mounts.note_sources(session, new.mounts)
         if sidecars:
             sidecars.start(lambda: plan)
@@ -532,6 +537,12 @@ class DockerProvider(BindProvider, SyncProvider):
                     raise Lost("something that it needs is gone", "Try again.")
         except EngineError as error:  # such as a port that is taken
             raise Lost(error.cause, error.remedy) from None
+
+    def _close_loopback(self) -> None:
+        if product := self.machine.vm:
+            from spwn_env.providers.docker import host_loopback
+
+            host_loopback.close(self._container, product, self._user_image())
 
     def _shares(self, path: str) -> bool:
         return not (shared := self._shared) or mounts.is_of_vm(path) or shared.has(path)

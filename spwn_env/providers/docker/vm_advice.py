@@ -9,6 +9,7 @@ from spwn_env.model.repo import Repo
 from spwn_env.model.spec import Spec
 from spwn_env.model.system import Vm
 from spwn_env.providers import support
+from spwn_env.providers.docker import host_loopback
 
 _SYNC = 'Set workspace = "sync" in .spwn/env.toml: the session then has a copy on a Linux disk.'
 
@@ -28,15 +29,23 @@ def findings(vm: Vm | None, spec: Spec, repo: Repo | None) -> Iterator[Finding]:
             )
         if reasons:
             yield Finding("workspace", "warning", "\n".join(reasons), _SYNC)
-    if vm and spec.allow is None:
-        yield Finding(
-            "network",
-            "warning",
-            "Sessions reach this computer's loopback at host.docker.internal, with either "
-            "workspace. spwn's API is there, and opens terminals with no login.\n"
-            f"{vm.name} cannot close that and leave the internet open.",
-            "For an unattended agent, set `[network] allow`, which leaves only the listed names.",
-        )
+    if vm and (network := host_loopback.network_of(spec)) != "none":
+        yield _loopback(vm, network, spec)
+
+
+def _loopback(vm: Vm, network: str, spec: Spec) -> Finding:
+    way = (
+        f"{vm.name} leads {host_loopback.NAME} to this computer's loopback, where spwn's API opens "
+        "terminals with no login."
+    )
+    remedy = "For an unattended agent, set `[network] allow`, which leaves only the listed names."
+    if network == "shared":
+        gap = "With that `--network`, it cannot be closed to the session."
+        return Finding("network", "warning", f"{way}\n{gap}", remedy)
+    if spec.service_models:
+        gap = "`up` closes it to the session, but not to its services, which the session controls."
+        return Finding("network", "warning", f"{way}\n{gap}", remedy)
+    return Finding("network", "ok", f"{way}\n`up` closes it to the session, or says why it cannot.")
 
 
 def _ignores_case(repo: Repo) -> bool:

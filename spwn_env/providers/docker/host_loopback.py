@@ -1,0 +1,95 @@
+"""Closing the way from a session to the loopback of the computer whose VM runs it.
+
+Each product leads host.docker.internal there, where spwn's API opens terminals with no login, and
+none has a switch for one container. So a short-lived container adds routing rules to the session's
+network namespace. The session lacks the capability to take them out.
+"""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from spwn_env import scripts
+from spwn_env.features import secrets
+from spwn_env.model.record import Image
+from spwn_env.model.spec import Spec
+from spwn_env.model.system import Vm
+from spwn_env.providers.docker.container import Container
+from spwn_env.providers.docker.engine import EngineError
+from spwn_env.util import output
+
+NAME = "host.docker.internal"
+# Further names, and the usual addresses: a config can change what a name leads to.
+_WAYS = {
+    "Docker Desktop": ("gateway.docker.internal", "192.168.65.1", "192.168.65.254"),
+    "OrbStack": ("0.250.250.254",),
+    "Colima": ("192.168.5.2",),
+    "Rancher Desktop": ("192.168.5.2",),
+    "Podman": ("host.containers.internal", "192.168.127.254"),
+}
+_DNS = 53
+_PORT = r"\.(?:docker|containers|lima|orb)\.internal:(\d{1,5})\b"
+
+
+def network_of(spec: Spec) -> str:
+    """Its "own", one that is "shared" with the VM or a container, or "none" with a way there."""
+    modes = {arg.partition(":")[0] for arg in spec.run_args}
+    if spec.allow is not None or "--network=none" in modes:
+        return "none"
+    return "shared" if modes & {"--network=host", "--network=container"} else "own"
+
+
+def close(own: Container, vm: Vm, image: Image) -> None:
+    """Once for each start of the container. `image` is one that no session has written to."""
+    session, spec = own.session, own.session.spec
+    found = own.find() if network_of(spec) == "own" else None
+    started = found["State"]["StartedAt"] if found else ""
+    if found and started != session.state.loopback_closed:
+        ports = _open_ports(own)
+        # A connection to a published port may come from one of those addresses.
+        published = (port.partition("/")[0] for port in found["HostConfig"]["PortBindings"] or ())
+        rules = [NAME, *_WAYS.get(vm.name, ()), *(f"to:{port}" for port in ports)]
+        if why := _add(own, image, [*rules, *(f"from:{port}" for port in published)]):
+            output.warn(
+                f"The session can reach this computer's loopback at {NAME}, and so spwn's API: "
+                f"{why}\nFor an unattended agent, set `[network] allow`."
+            )
+        else:
+            _name_closed_ports(spec, ports)
+    session.state.loopback_closed = started
+    session.save()
+
+
+def _open_ports(own: Container) -> set[int]:
+    """Those that the user chose: granted, or named by a passed value or by Docker's proxies."""
+    spec, passed = own.session.spec, secrets.resolve(own.session)
+    texts = [value for name, value in passed.items() if name not in spec.late_env]
+    with suppress(OSError, ValueError):
+        texts.append(Path(own.engine.endpoint.config_dir, "config.json").read_text())
+    named = {int(port) for text in texts for port in re.findall(_PORT, text)}
+    return {port for port in {_DNS, *spec.access.ports, *named} if 0 < port < 65535}
+
+
+def _add(own: Container, image: Image, rules: list[str]) -> str:
+    """Returns why it could not."""
+    if not (perl := image.system.programs.get("perl")):
+        return "closing that takes perl, which the image lacks."
+    words = ["run", "--rm", "--pull=never", "--no-healthcheck", f"--network=container:{own.name}"]
+    words += ["--user=0", "--cap-drop=ALL", "--cap-add=NET_ADMIN", "--workdir=/"]
+    words += ["--security-opt=no-new-privileges", "--env=RES_OPTIONS=timeout:1 attempts:1"]
+    words += [f"--label={key}={value}" for key, value in own.session.labels.items()]
+    words += [f"--entrypoint={perl}", image.tag, "-e", scripts.source("inside/close-loopback.pl")]
+    try:
+        own.engine.run(*words, *rules, env={"DOCKER_DEFAULT_PLATFORM": ""})
+    except EngineError as error:
+        return f"it could not be closed. {error.cause}"
+    return ""
+
+
+def _name_closed_ports(spec: Spec, ports: set[int]) -> None:
+    for name, text in {**spec.env, **spec.late_env}.items():
+        for port in {*map(int, re.findall(_PORT, text))} - ports:
+            output.warn(
+                f"{name} names port {port} of this computer, which is closed to the session.\n"
+                f"Add {port} to `ports` under [access]."
+            )
