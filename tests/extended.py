@@ -15,7 +15,7 @@ _PATTERNS = (
     r"test_fork\.py::.*\[ssh\]",
     r"test_kubernetes\.py::test_(twenty_sessions|a_pod_deleted_under)",
     r"test_sdk_workers\.py::test_thirty_workers",
-    r"test_mac\.py::test_(a_kill_for_memory|another_spelling)",
+    r"test_mac\.py::test_(a_kill_for_memory|another_spelling|a_session_starts_with.*broken)",
     r"test_example\.py::test_a_session_from_a_copy",
     r"test_cached_setup\.py::.*\[copy\]",
     r"test_docker_sync\.py::test_(a_port_of_docker_over_ssh|memory_that|claude_finishes.*True)",

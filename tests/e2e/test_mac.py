@@ -128,6 +128,16 @@ def test_the_macs_loopback_is_closed_but_for_the_ports_that_the_user_chose(user,
         assert reached() == others
 
 
+@pytest.mark.parametrize("perl", ["absent", "broken"])
+def test_a_session_starts_with_a_warning_where_the_loopback_cannot_be_closed(user, spwn, perl):
+    broken = "RUN printf '#!/bin/sh\\nexit 1' >/bin/perl && chmod +x /bin/perl"
+    image = lab.derive(broken, "busybox") if perl == "broken" else lab.image("busybox")
+    session = spwn.create(user.repo({"image": image}))
+    assert "can reach this computer's loopback" in session.created.output
+    assert ("takes perl" in session.created.output) == (perl == "absent")
+    assert session.run("true").stderr == ""
+
+
 def test_a_folder_that_is_not_shared_is_named_with_the_products_remedy(user, spwn, image, unshared):
     repo = user.repo({"image": image}, name=unshared / "project")
     refused = user.spwn_env("up", cwd=repo, check=False)

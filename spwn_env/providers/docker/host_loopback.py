@@ -6,16 +6,17 @@ network namespace. The session lacks the capability to take them out.
 """
 
 import re
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from spwn_env import scripts
+from spwn_env.errors import FAILURES, UsageError, explain
 from spwn_env.features import secrets
 from spwn_env.model.record import Image
 from spwn_env.model.spec import Spec
 from spwn_env.model.system import Vm
 from spwn_env.providers.docker.container import Container
-from spwn_env.providers.docker.engine import EngineError
 from spwn_env.util import output
 
 NAME = "host.docker.internal"
@@ -39,25 +40,40 @@ def network_of(spec: Spec) -> str:
     return "shared" if modes & {"--network=host", "--network=container"} else "own"
 
 
-def close(own: Container, vm: Vm, image: Image) -> None:
+def close(own: Container, vm: Vm, image: Callable[[], Image]) -> None:
     """Once for each start of the container. `image` is one that no session has written to."""
-    session, spec = own.session, own.session.spec
-    found = own.find() if network_of(spec) == "own" else None
+    session = own.session
+    found = own.find() if network_of(session.spec) == "own" else None
     started = found["State"]["StartedAt"] if found else ""
-    if found and started != session.state.loopback_closed:
-        ports = _open_ports(own)
-        # A connection to a published port may come from one of those addresses.
-        published = (port.partition("/")[0] for port in found["HostConfig"]["PortBindings"] or ())
-        rules = [NAME, *_WAYS.get(vm.name, ()), *(f"to:{port}" for port in ports)]
-        if why := _add(own, image, [*rules, *(f"from:{port}" for port in published)]):
-            output.warn(
-                f"The session can reach this computer's loopback at {NAME}, and so spwn's API: "
-                f"{why}\nFor an unattended agent, set `[network] allow`."
-            )
-        else:
-            _name_closed_ports(spec, ports)
+    if started == session.state.loopback_closed:
+        return
+    try:
+        if found:
+            _add_rules(own, vm, image(), found["HostConfig"]["PortBindings"] or ())
+    except FAILURES as error:
+        output.warn(
+            f"The session can reach this computer's loopback at {NAME}, and so spwn's API. "
+            f"Closing that failed. {explain(error).cause}\n"
+            "For an unattended agent, set `[network] allow`."
+        )
     session.state.loopback_closed = started
     session.save()
+
+
+def _add_rules(own: Container, vm: Vm, image: Image, published: Iterable[str]) -> None:
+    if not (perl := image.system.programs.get("perl")):
+        raise UsageError("It takes perl, which the image lacks.", "Install it.")
+    ports = _open_ports(own)
+    rules = [NAME, *_WAYS.get(vm.name, ()), *(f"to:{port}" for port in ports)]
+    # A connection to a published port may come from one of those addresses.
+    rules += [f"from:{port.partition('/')[0]}" for port in published]
+    words = ["run", "--rm", "--pull=never", "--no-healthcheck", f"--network=container:{own.name}"]
+    words += ["--user=0", "--cap-drop=ALL", "--cap-add=NET_ADMIN", "--workdir=/"]
+    words += ["--security-opt=no-new-privileges", "--env=RES_OPTIONS=timeout:1 attempts:1"]
+    words += [f"--label={key}={value}" for key, value in own.session.labels.items()]
+    words += [f"--entrypoint={perl}", image.tag, "-e", scripts.source("inside/close-loopback.pl")]
+    own.engine.run(*words, *rules, env={"DOCKER_DEFAULT_PLATFORM": ""}, timeout=60)
+    _name_closed_ports(own.session.spec, ports)
 
 
 def _open_ports(own: Container) -> set[int]:
@@ -68,22 +84,6 @@ def _open_ports(own: Container) -> set[int]:
         texts.append(Path(own.engine.endpoint.config_dir, "config.json").read_text())
     named = {int(port) for text in texts for port in re.findall(_PORT, text)}
     return {port for port in {_DNS, *spec.access.ports, *named} if 0 < port < 65535}
-
-
-def _add(own: Container, image: Image, rules: list[str]) -> str:
-    """Returns why it could not."""
-    if not (perl := image.system.programs.get("perl")):
-        return "closing that takes perl, which the image lacks."
-    words = ["run", "--rm", "--pull=never", "--no-healthcheck", f"--network=container:{own.name}"]
-    words += ["--user=0", "--cap-drop=ALL", "--cap-add=NET_ADMIN", "--workdir=/"]
-    words += ["--security-opt=no-new-privileges", "--env=RES_OPTIONS=timeout:1 attempts:1"]
-    words += [f"--label={key}={value}" for key, value in own.session.labels.items()]
-    words += [f"--entrypoint={perl}", image.tag, "-e", scripts.source("inside/close-loopback.pl")]
-    try:
-        own.engine.run(*words, *rules, env={"DOCKER_DEFAULT_PLATFORM": ""})
-    except EngineError as error:
-        return f"it could not be closed. {error.cause}"
-    return ""
 
 
 def _name_closed_ports(spec: Spec, ports: set[int]) -> None:

@@ -542,7 +542,7 @@ class DockerProvider(BindProvider, SyncProvider):
         if product := self.machine.vm:
             from spwn_env.providers.docker import host_loopback
 
-            host_loopback.close(self._container, product, self._user_image())
+            host_loopback.close(self._container, product, self._user_image)
 
     def _shares(self, path: str) -> bool:
         return not (shared := self._shared) or mounts.is_of_vm(path) or shared.has(path)
