@@ -8,21 +8,21 @@ import msgspec
 
 from spwn_env.errors import SpwnEnvError
 from spwn_env.util import files
-from spwn_env.util.git import Change
+from spwn_env.util.git import OID, Change
 
 VERSION = 1
 DETACHED = "HEAD"
 # Stands before the refs by which a session's commits are kept where no branch may take them.
 KEPT = "refs/remotes/spwn-env-"
-_ID = "[0-9a-f]{40}(?:[0-9a-f]{24})?"
+FROM_SESSION = "spwn-env: from the session"  # in the host's reflog
 _MODE = "000000|100644|100755|120000|160000"
 _LINE = re.compile(
-    rf"head (?P<head>HEAD|refs/heads/\S+)|tip (?P<tip>{_ID})|merging (?P<merging>{_ID})"
-    rf"|ref (?P<oid>{_ID}) (?P<ref>refs/\S+) (?P<link>\S*) (?P<worktree>.*)"
+    rf"head (?P<head>HEAD|refs/heads/\S+)|tip (?P<tip>{OID})|merging (?P<merging>{OID})"
+    rf"|ref (?P<oid>{OID}) (?P<ref>refs/\S+) (?P<link>\S*) (?P<worktree>.*)"
     r"|file (?P<file>(?:MERGE|SQUASH|CHERRY_PICK|REVERT)_(?:HEAD|MODE|MSG))"
-    rf" (?P<blob>{_ID})"
-    rf"|:(?P<old_mode>{_MODE}) (?P<mode>{_MODE}) (?P<old>{_ID}) (?P<new>{_ID}) \w\t(?P<path>.+)"
-    rf"|stage (?P<stage>(?:{_MODE}) {_ID} [123])\t(?P<unmerged>.+)|(?P<ours>ours)",
+    rf" (?P<blob>{OID})"
+    rf"|:(?P<old_mode>{_MODE}) (?P<mode>{_MODE}) (?P<old>{OID}) (?P<new>{OID}) \w\t(?P<path>.+)"
+    rf"|stage (?P<stage>(?:{_MODE}) {OID} [123])\t(?P<unmerged>.+)|(?P<ours>ours)",
     re.ASCII,
 )
 

@@ -1,9 +1,10 @@
 """Git on the host, set up so that nothing in the worktree can make it run a program."""
 
 import os
+import re
 import subprocess
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,7 @@ from spwn_env.errors import SpwnEnvError
 from spwn_env.util import output, process
 
 SYMLINK, EXECUTABLE, PLAIN, GITLINK = "120000", "100755", "100644", "160000"
+OID = "[0-9a-f]{40}(?:[0-9a-f]{24})?"
 _SECONDS = 1800
 CHUNK = 1 << 20
 # Git then reads a large file once and a piece at a time: it needs little memory, and a file that
@@ -41,23 +43,27 @@ class Change(NamedTuple):
     new: Entry | None
 
 
-def plain_environment() -> dict[str, str]:
+def plain_environment(
+    given: Mapping[str, str] = os.environ,
+    keep: Container[str] = ("GIT_CONFIG_GLOBAL", "GIT_EXEC_PATH"),
+) -> dict[str, str]:
     """Without GIT_DIR and the like, which are set when we are called from a git hook."""
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith("GIT_") or name in ("GIT_CONFIG_GLOBAL", "GIT_EXEC_PATH")
-    }
+    return {n: v for n, v in given.items() if not n.startswith("GIT_") or n in keep}
 
 
 def safe_environment(config: Mapping[str, str]) -> dict[str, str]:
     """With it, git runs none of the user's hooks, nor a filter that .gitattributes could name."""
     off = {key: "" for key in config if key.startswith("filter.")}
     off |= {"core.hooksPath": os.devnull, "core.fsmonitor": "", "submodule.recurse": "false"}
-    return plain_environment() | _as_variables(off)
+    return plain_environment() | as_variables(off)
 
 
-def _as_variables(settings: Mapping[str, str]) -> dict[str, str]:
+def without_credentials(text: str) -> str:
+    """Those of any http(s) URL in it."""
+    return re.sub(r"(?i)(https?://)[^/\s]*@", r"\1", text)
+
+
+def as_variables(settings: Mapping[str, str]) -> dict[str, str]:
     env = {"GIT_CONFIG_COUNT": str(len(settings))}
     for number, (key, value) in enumerate(settings.items()):
         env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
@@ -74,7 +80,7 @@ class Git:
     @classmethod
     def of_store(cls, store: Path, worktree: str) -> "Git":
         alone = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull}
-        return cls(store, worktree, **alone, **_as_variables(_STREAMING))
+        return cls(store, worktree, **alone, **as_variables(_STREAMING))
 
     @classmethod
     def of_user(cls, git_dir: str, worktree: str, config: Mapping[str, str]) -> "Git":

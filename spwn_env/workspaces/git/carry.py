@@ -76,7 +76,7 @@ class Carry:
         for name, oid in self._kept.items():
             kept = f"refs/remotes/{self._name}/{name}"
             self._git.attempt("update-ref", *([kept, oid] if oid else ["-d", kept]))
-        index, reason = self._index_changes(0, self.host), "spwn-env: from the session"
+        index, reason = self._index_changes(0, self.host), git_state.FROM_SESSION
         failed = self._ends[0].move(self._host, self.host, index, reason, last=shield)
         for ref in failed:
             self._set_aside(ref, self.host.refs.get(ref, ""), "git here could not write that ref")

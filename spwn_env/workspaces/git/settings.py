@@ -13,6 +13,7 @@ from shlex import quote
 from spwn_env import scripts
 from spwn_env.model.repo import Repo, Setting
 from spwn_env.util import files
+from spwn_env.util.git import without_credentials
 from spwn_env.workspaces.git import installed_hooks
 from spwn_env.workspaces.git.installed_hooks import Files
 
@@ -33,7 +34,6 @@ _OF_THIS_MACHINE = (
     r"|remote\..*\.(promisor|partialclonefilter)"
 )
 _MAY_BE_SECRET = r".*\.(extraheader|proxy)|(sendemail|github|imap)\..*|.*(token|password)"
-_CREDENTIALS = r"(?<=://)[^/@\s]*(?::[^/@\s]*)?@"
 _LFS = "filter.lfs."
 _ALWAYS = {"commit.gpgsign": ["false"], "tag.gpgsign": ["false"]}
 # Ours takes the place of the image's system config, which is one of these.
@@ -87,7 +87,7 @@ def stamp(repo: Repo, is_granted: bool) -> str:
 
 def digests(settings: Settings, contents: Files) -> dict[str, str]:
     """Settings can hold tokens, so only these are stored. A hook's key is /hooks/NAME."""
-    plain = (key for key in settings if not re.search(f"http.*{_CREDENTIALS}", key))
+    plain = (key for key in settings if without_credentials(key) == key)
     found = {key: files.digest(*settings[key]) for key in plain}
     hooks = ((name, file) for name, file in contents.items() if name.startswith("hooks/"))
     return found | {f"/{name}": files.digest(content, str(mode)) for name, (content, mode) in hooks}
@@ -159,10 +159,11 @@ def _carried(listed: Iterable[Setting], *, is_foreign: bool, has_secrets: bool =
     for _, key, value in listed:
         if re.fullmatch(_HOST_ONLY, key) or (is_foreign and re.fullmatch(_OF_THIS_MACHINE, key)):
             continue
-        if not has_secrets and re.fullmatch(f"{_MAY_BE_SECRET}|.*http.*{_CREDENTIALS}.*", key):
+        if not has_secrets and (
+            re.fullmatch(_MAY_BE_SECRET, key) or without_credentials(key) != key
+        ):
             continue
-        is_secret = not has_secrets and value.startswith("http")
-        settings.setdefault(key, []).append(re.sub(_CREDENTIALS, "", value) if is_secret else value)
+        settings.setdefault(key, []).append(value if has_secrets else without_credentials(value))
     return settings
 
 

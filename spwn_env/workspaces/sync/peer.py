@@ -9,7 +9,7 @@ from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError
 from spwn_env.scripts import assignments
 from spwn_env.transports.shell import Reply, Shell
-from spwn_env.util.git import PACK
+from spwn_env.util.git import OID, PACK
 
 
 @dataclass
@@ -53,7 +53,7 @@ def parse_view(text: bytes) -> View:
 
 
 def _object_id(text: str) -> str:
-    if not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", text):
+    if not re.fullmatch(OID, text):
         raise SpwnEnvError(
             f"The remote's git answered {text[:80]!r} for an object id.", "Check its installation."
         )
