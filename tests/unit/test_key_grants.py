@@ -1,16 +1,26 @@
-"""What gh may ask, and how the proxies pass a reply on."""
+"""What gh may ask, and what the proxy for API keys sends on and passes back."""
 
 import http.client
 import json
 import socket
+import ssl
+import subprocess
 import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from base64 import b64encode
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import pytest
 
 from spwn_env.features.access import gh_rules, web
-from spwn_env.features.access.calls import Refused
+from spwn_env.features.access.api_keys import ApiKeys
+from spwn_env.features.access.api_keys_routes import Routes
+from spwn_env.features.access.grant import Refused
+from spwn_env.features.agents import AGENTS
+from spwn_env.features.agents.description import PLACEHOLDER
+from tests.support.model_api import DUMMY_KEY
 
 OURS = ["team/project"]
 REPO = 'repository(owner: "Team", name: "project")'
@@ -52,31 +62,113 @@ def test_any_other_graphql_is_refused(query):
         check(query)
 
 
-def test_a_reply_is_streamed_and_one_that_breaks_off_does_not_look_whole():
-    has_read = threading.Event()
+class Model(BaseHTTPRequestHandler):
+    """Also a proxy, which leads every tunnel to this model."""
 
-    class Model(BaseHTTPRequestHandler):
-        def do_GET(self):
+    protocol_version = "HTTP/1.1"
+
+    def do_CONNECT(self):
+        self.server.tunnels.append((self.path, self.headers["Proxy-Authorization"]))
+        self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        with (
+            suppress(OSError),
+            self.server.tls.wrap_socket(self.request, server_side=True) as inner,
+        ):
+            Model(inner, self.client_address, self.server)
+
+    def do_POST(self):
+        body, key = self.rfile.read(int(self.headers["Content-Length"])), self.headers["x-api-key"]
+        self.server.asked.append((self.path, key, len(body), self.client_address))
+        if self.path == "/breaks":
             self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n3\r\none\r\n")
-            has_read.wait(60)
+            self.server.has_read.wait(60)
+            self.close_connection = True
+            return
+        status, said = int(self.path[1:]), f"not {key}" if self.path == "/401" else "fine"
+        self.send_response_only(status)
+        self.send_header("Location", f"http://127.0.0.1:{self.server.server_port}/200")
+        self.send_header("Content-Length", str(len(said)))
+        self.end_headers()
+        self.wfile.write(said.encode())
 
-    def answer(exchange):
-        with exchange.ask("GET", f"http://127.0.0.1:{model.server_port}", {}, b"", {}) as reply:
-            exchange.pass_on(reply)
+
+@pytest.fixture
+def proxy(tmp_path, monkeypatch):
+    """`post` asks as an agent inside would, and `host` are the user's variables."""
+    for agent in AGENTS:
+        monkeypatch.setenv(agent.folder_variable, str(tmp_path))
+    model = ThreadingHTTPServer(("127.0.0.1", 0), Model)
+    model.asked, model.tunnels, model.has_read = [], [], threading.Event()
+    host = {
+        "ANTHROPIC_API_KEY": DUMMY_KEY,
+        "ANTHROPIC_BASE_URL": f"http://127.0.0.1:{model.server_port}",
+    }
+    link, logged = http.client.HTTPConnection("proxy"), []
+    link.sock, far = socket.socketpair()
+    link.sock.settimeout(30)
+    grant = SimpleNamespace(session=None, host_variables=lambda: host)
 
     def serve():
         with far:
-            web.serve(SimpleNamespace(stream=far), answer)
+            call = SimpleNamespace(stream=far, log=logged.append, refuse=logged.append)
+            web.serve(call, lambda exchange: ApiKeys._answer(grant, exchange))
 
-    link = http.client.HTTPConnection("proxy")
-    link.sock, far = socket.socketpair()
-    with HTTPServer(("127.0.0.1", 0), Model) as model, link.sock:
-        link.sock.settimeout(30)
-        threading.Thread(target=model.handle_request, daemon=True).start()
-        threading.Thread(target=serve, daemon=True).start()
-        link.request("GET", "/")
-        with link.getresponse() as reply:
-            assert reply.read(3) == b"one"
-            has_read.set()
-            with pytest.raises(http.client.IncompleteRead):
-                reply.read()
+    def post(path, body=b"{}", key=PLACEHOLDER):
+        link.request("POST", f"/anthropic{path}", body, {"x-api-key": key})
+        return link.getresponse()
+
+    threading.Thread(target=model.serve_forever, args=[0.01], daemon=True).start()
+    (serving := threading.Thread(target=serve, daemon=True)).start()
+    yield SimpleNamespace(post=post, model=model, host=host, logged=logged)
+    link.close()
+    serving.join(30)
+    model.shutdown()
+    model.server_close()
+
+
+def test_a_reply_is_streamed_and_one_that_breaks_off_does_not_look_whole(proxy):
+    with proxy.post("/breaks") as reply:
+        assert reply.read(3) == b"one"
+        proxy.model.has_read.set()
+        with pytest.raises(http.client.IncompleteRead):
+            reply.read()
+
+
+def test_requests_share_a_connection_and_an_error_that_quotes_the_key_loses_it(proxy):
+    assert proxy.post("/200", bytes(5 << 20)).read() == b"fine"
+    assert proxy.post("/401").read().decode() == f"not {PLACEHOLDER}"
+    first, second = proxy.model.asked
+    assert first == ("/200", DUMMY_KEY, 5 << 20, second[3])
+
+
+@pytest.mark.parametrize("status", [302, 307])
+def test_a_redirect_is_neither_followed_nor_passed_on(proxy, status):
+    with proxy.post(f"/{status}") as reply:
+        assert (reply.status, reply.getheader("Location")) == (502, None)
+    assert len(proxy.model.asked) == 1 and "redirect" in proxy.logged[-1]
+
+
+def test_a_long_request_without_the_placeholder_hears_why(proxy):
+    with proxy.post("/200", bytes(5 << 20), key="another") as reply:
+        assert (reply.status, b"placeholder" in reply.read()) == (403, True)
+    assert proxy.model.asked == []
+
+
+def test_the_users_https_proxy_and_certificates_are_used(proxy, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    make = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=model.test"]
+    subprocess.run([*make, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    proxy.model.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    proxy.model.tls.load_cert_chain(certificate, key)
+    proxy.host |= {
+        "ANTHROPIC_BASE_URL": "https://model.test",
+        "HTTPS_PROXY": f"http://me:p%40ss@127.0.0.1:{proxy.model.server_port}",
+        "NO_PROXY": "example.test, del.test",
+        "NODE_EXTRA_CA_CERTS": str(certificate),
+    }
+    assert proxy.post("/200").read() == b"fine"
+    assert proxy.model.tunnels == [("model.test:443", f"Basic {b64encode(b'me:p@ss').decode()}")]
+    assert Routes(None, proxy.host).variables(proxy.host)["no_proxy"].endswith("test,127.0.0.1")
+    for direct in ("*", "other, .test", "MODEL.test"):
+        link = web.connection(urlsplit("https://model.test"), proxy.host | {"NO_PROXY": direct}, 1)
+        assert link.host == "model.test"

@@ -1,13 +1,14 @@
 """`access.api_keys = "proxy"`: the agents send a placeholder, and we put the key in its place."""
 
+import os
 import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from spwn_env.errors import SpwnEnvError, UsageError
 from spwn_env.features.access.api_keys_routes import PURPOSE, Routes
-from spwn_env.features.access.grant import Grant
-from spwn_env.features.agents import codex, login, variables
+from spwn_env.features.access.grant import NETWORK, Grant, Refused
+from spwn_env.features.agents import codex, login
 from spwn_env.features.agents.description import read_table
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from spwn_env.features.access.web import Exchange
 
 _KEY_HEADERS = ("authorization", "x-api-key", "x-goog-api-key", "api-key")
-_NETWORK = (*variables.PROXIES, "NO_PROXY", "no_proxy", "SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS")
+_LONGEST_ERROR = 1 << 20
 
 
 class ApiKeys(Grant):
@@ -29,7 +30,7 @@ class ApiKeys(Grant):
                 )
 
     def refresh(self) -> None:
-        self.remember(_NETWORK)
+        self.remember(NETWORK)
 
     def ports(self) -> "dict[int, Callable[[Call], None]]":
         return {self.inside.port(PURPOSE): self._serve}
@@ -43,8 +44,6 @@ class ApiKeys(Grant):
         web.serve(call, self._answer)
 
     def _answer(self, exchange: "Exchange") -> None:
-        from spwn_env.features.access.calls import Refused
-
         host = self.host_variables()
         routes = Routes(self.session, host)
         name, rest = re.findall(r"/([^/?]*)(.*)", exchange.path)[0]
@@ -62,12 +61,16 @@ class ApiKeys(Grant):
                 f"That request to {name} lacks this session's placeholder for the API key. "
                 "A subscription's login is not sent on."
             )
-        request = (exchange.command, route.upstream + rest, headers | keyed, exchange.body)
-        with exchange.ask(*request, host) as reply:
+        headers.pop("accept-encoding", None)  # we must be able to read an error
+        url = route.upstream + rest
+        with exchange.ask(exchange.command, url, headers | keyed, None, host) as reply:
             if 300 <= reply.status < 400:
                 remedy = "The user can set the base URL to where it leads."
                 raise SpwnEnvError(f"The API of {name} answered with a redirect.", remedy)
             exchange.call.log(
                 f"{exchange.command} {exchange.path.partition('?')[0]}: {reply.status}"
             )
-            return exchange.pass_on(reply)
+            if reply.status < 400:
+                return exchange.pass_on(reply)
+            said = os.fsdecode(reply.read(_LONGEST_ERROR))  # it may quote the key
+            return exchange.pass_on(reply, os.fsencode(routes.hidden(said)))

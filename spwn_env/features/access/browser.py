@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from spwn_env.environment import Environment
-from spwn_env.features.access.grant import Grant
+from spwn_env.features.access.grant import Grant, Refused
 from spwn_env.util import process
 
 if TYPE_CHECKING:
@@ -52,8 +52,6 @@ class Browser(Grant):
         import subprocess
         from urllib.parse import parse_qsl
 
-        from spwn_env.features.access.calls import Refused
-
         url = command.args[0] if len(command.args) == 1 else ""
         if not (re.fullmatch(r"(?i)https?://[^\s/\\]\S{0,8000}", url) and url.isprintable()):
             raise Refused(f"Only one http(s) link can be opened, not {' '.join(command.args)!r}.")
@@ -83,7 +81,6 @@ class Browser(Grant):
     def _as_seen_from_here(self, url: str) -> str:
         """The session's localhost is not ours."""
         from spwn_env.features.access import urls
-        from spwn_env.features.access.calls import Refused
 
         found = re.match(_LOOPBACK, url)
         if not found or self.inside.shares_our_loopback or int(found[1]) in self.spec.access.ports:

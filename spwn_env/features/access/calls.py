@@ -13,7 +13,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from spwn_env.errors import SpwnEnvError
 from spwn_env.features.access.channel import Channel, Flow
 from spwn_env.model.session import Session
 from spwn_env.util import logs, output
@@ -26,22 +25,16 @@ _LONGEST_LINE = 500
 _CHUNK = 1 << 16
 
 
-class Refused(SpwnEnvError):
-    """`line` is what would allow it, under [access]."""
-
-    def __init__(self, why: str, line: str = "") -> None:
-        where = "under [access] in .spwn/env.local.toml, and run `spwn-env up`"
-        super().__init__(why, line and f"To allow it, the user can add `{line}` {where}.")
-
-    def __str__(self) -> str:
-        return super().__str__().strip()
-
-
 def log(session: Session, key: str, text: str) -> None:
     """`spwn-env logs` shows it."""
     line = " ".join(output.harmless(text).split())[:_LONGEST_LINE]
     with suppress(OSError):
         logs.append(session.access_log, f"{time.strftime('%F %T')} {key}: {line}\n".encode())
+
+
+def scratch(session: Session) -> Path:
+    """For handlers' large files. A new supervisor removes what a killed one has left."""
+    return session.supervisor_dir / "scratch"
 
 
 class Call:
@@ -67,10 +60,8 @@ class Call:
     def log(self, text: str) -> None:
         log(self.session, self.key, text)
 
-    def refuse(self, why: str, line: str = "") -> str:
-        """Log it, and return what to tell the agent."""
+    def refuse(self, why: str) -> None:
         self.log(f"refused: {why}")
-        return f"spwn-env: {Refused(why, line)}"
 
     def close(self) -> None:
         if self._stream:

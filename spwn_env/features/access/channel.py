@@ -71,6 +71,7 @@ class Channel:
         try:
             self._start(script, self._heard + _SILENCE_SECONDS + patience)
             self._send(SETUP, 0, os.fsencode("\0".join(setup)))
+            self._read_frames()
             while True:
                 self._turn()
         except EOFError:

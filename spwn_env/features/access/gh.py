@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from spwn_env.environment import Environment
 from spwn_env.errors import SpwnEnvError, UsageError
 from spwn_env.features.access import git_remotes
-from spwn_env.features.access.grant import Grant
+from spwn_env.features.access.grant import Grant, Refused
 from spwn_env.util import process
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _REMOTE = re.compile(
     r"(?P<repo>[\w.-]+/[\w.-]+?)(?:\.git)?/?"
 )
 _HEADERS = ("accept", "content-type", "user-agent", "graphql-features", "x-github-api-version")
-_LARGEST_REPLY = 64 << 20
+_LARGEST_REQUEST, _LARGEST_REPLY = 1 << 20, 64 << 20
 _OWNER = """query($id: ID!) { node(id: $id) {
     ... on Repository { nameWithOwner }
     ... on RepositoryNode { repository { nameWithOwner } }
@@ -60,7 +60,9 @@ class Gh(Grant):
         """JSON is YAML. With `version`, a new gh does not try to rewrite these."""
         token = {"oauth_token": "the-token-stays-on-the-users-machine"}
         config = {"version": "1", "http_unix_socket": self.inside.socket("gh")}
+        lacking = "spwn-env: The user has granted gh, but must also install it in the image."
         return {
+            "fallback/gh": f"#!/bin/sh\necho '{lacking}' >&2\nexit 127\n",
             "gh/config.yml": json.dumps(config),
             "gh/hosts.yml": json.dumps({self._server().host: token}),
         }
@@ -98,7 +100,6 @@ class Gh(Grant):
 
     def _answer(self, exchange: "Exchange") -> None:
         from spwn_env.features.access import gh_rules
-        from spwn_env.features.access.calls import Refused
 
         server, host, method = self._server(), self.host_variables(), exchange.command
         headers = {name: text for name, text in exchange.sent_headers.items() if name in _HEADERS}
@@ -108,8 +109,8 @@ class Gh(Grant):
         if exchange.headers["Host"] not in (server.api_host, server.api_host + server.port):
             raise Refused(f"gh can reach only {server.api_host}.")
         headers["authorization"] = f"token {_token(server.host, host)}"
-        url, body = f"https://{server.api_host}{server.port}{exchange.path}", exchange.body
-        path = exchange.path.partition("?")[0]
+        url = f"https://{server.api_host}{server.port}{exchange.path}"
+        path, body = exchange.path.partition("?")[0], exchange.read_body(_LARGEST_REQUEST)
         if path in ("/graphql", "/api/graphql") and method == "POST" and "?" not in url:
             owner_of = partial(_owner_of, exchange, url, headers, host)
             body, what = gh_rules.check_graphql(body, server.repos, owner_of)

@@ -10,8 +10,8 @@ from typing import Any
 from urllib.parse import parse_qs, unquote
 
 from spwn_env.features.access import gh_query
-from spwn_env.features.access.calls import Refused
 from spwn_env.features.access.gh_query import Field
+from spwn_env.features.access.grant import Refused
 
 _WHAT = "gh can read this repo, and work on its issues and pull requests, but not merge."
 _READ = re.compile(

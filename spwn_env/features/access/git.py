@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from spwn_env import scripts
 from spwn_env.features.access import git_remotes, signing
 from spwn_env.features.access.git_remotes import Remote
-from spwn_env.features.access.grant import Grant
+from spwn_env.features.access.grant import Grant, Refused
+from spwn_env.util.git import without_credentials
 
 if TYPE_CHECKING:
     from spwn_env.features.access.calls import Command
@@ -27,7 +28,7 @@ class Git(Grant):
         folder = f"{paths.work}/.git" if paths else repo.common_dir
         glob = re.sub(r"[^\w/.-]+", "*", folder, flags=re.ASCII)  # so it needs no quoting
         own = self.inside.file("gitconfig-access")
-        urls = {git_remotes.public(each.url) for each in git_remotes.of_submodules(repo)}
+        urls = {without_credentials(each.url) for each in git_remotes.of_submodules(repo)}
         return [
             *((f"includeIf.gitdir:{glob}{below}.path", own) for below in ("", "/worktrees/*")),
             (f"includeIf.gitdir:{glob}/**/modules/.path", self.inside.file("gitconfig-signing")),
@@ -75,7 +76,6 @@ class Git(Grant):
 
     def _answer(self, command: "Command") -> int:
         from spwn_env.features.access import git_lfs
-        from spwn_env.features.access.calls import Refused
         from spwn_env.features.access.git_host import HostGit
 
         match command.args:
@@ -97,7 +97,6 @@ class Git(Grant):
     def _connect(self, command: "Command", name: str, url: str) -> None:
         """We are a remote helper; see gitremote-helpers(7)."""
         from spwn_env.features.access import git_fetch, git_push
-        from spwn_env.features.access.calls import Refused
         from spwn_env.features.access.git_host import HostGit
 
         if (line := command.stdin.readline(100)) == b"capabilities\n":
@@ -119,15 +118,11 @@ class Git(Grant):
                 git_fetch.serve(command, git, refs)
 
     def _need_push(self, action: str) -> None:
-        from spwn_env.features.access.calls import Refused
-
         if not self._may_push:
             raise Refused(f"This session may fetch, but not {action}.", _ALLOW_PUSH)
 
     def _remote(self, name: str, url: str, *, to_push: bool) -> Remote:
-        from spwn_env.features.access.calls import Refused
-
-        url = git_remotes.public(url.removeprefix("spwn::"))
+        url = without_credentials(url.removeprefix("spwn::"))
         if remote := git_remotes.find(self.session.repo, name, url, to_push=to_push):
             return remote
         action = "pushes to" if to_push else "fetches from"

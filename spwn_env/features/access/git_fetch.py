@@ -8,16 +8,17 @@ import subprocess
 from collections.abc import Iterator
 
 from spwn_env.errors import SpwnEnvError
-from spwn_env.features.access.calls import Command, Refused
+from spwn_env.features.access.calls import Command
 from spwn_env.features.access.git_host import (
     DELIMITER,
     FLUSH,
-    OID,
     HostGit,
     Refs,
     packet,
     read_packets,
 )
+from spwn_env.features.access.grant import Refused
+from spwn_env.util.git import OID
 
 
 def serve(command: Command, git: HostGit, refs: Refs) -> None:

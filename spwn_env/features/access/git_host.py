@@ -14,14 +14,14 @@ from tempfile import TemporaryDirectory
 from typing import IO, NamedTuple
 
 from spwn_env.errors import SpwnEnvError
-from spwn_env.features.access import git_remotes
+from spwn_env.features.access import calls, git_remotes
 from spwn_env.features.access.git_remotes import Remote
 from spwn_env.model.session import Session
 from spwn_env.util import files, output, process
+from spwn_env.util.git import OID, as_variables, plain_environment, without_credentials
 
 # A remote with no refspec, so that a push moves none of the user's remote-tracking branches.
 REMOTE = "spwn-env"
-OID = "[0-9a-f]{40}(?:[0-9a-f]{24})?"
 FLUSH, DELIMITER = b"0000", b"0001"
 _SECONDS = 3600
 _LONGEST_REQUEST = 16 << 20
@@ -40,7 +40,7 @@ class HostGit:
         self, session: Session, remote: Remote, host: Mapping[str, str], scratch: Path
     ) -> None:
         repo = session.repo
-        self.remote, self.scratch, self.address = remote, scratch, git_remotes.public(remote.url)
+        self.remote, self.scratch, self.address = remote, scratch, without_credentials(remote.url)
         self.git_dir = remote.git_dir or repo.common_dir
         self.program = process.require("git", "Install git.")
         # It reads .lfsconfig and relative programs from here, so this must not be the worktree.
@@ -60,15 +60,16 @@ class HostGit:
         for key in _OF_A_REMOTE:
             if value := config.get(f"remote.{remote.name}.{key}"):
                 settings[f"remote.{REMOTE}.{key}"] = value
-        self.env = environment(host) | {
+        if not remote.fetches:  # git applies no `pushInsteadOf` to one of these
+            settings[f"remote.{REMOTE}.pushurl"] = settings[f"remote.{REMOTE}.url"]
+        self.env = plain_environment(host, keep=git_remotes.VARIABLES) | {
             "GIT_DIR": self.git_dir,
             "GIT_WORK_TREE": str(self.folder),
             "GIT_OBJECT_DIRECTORY": str(scratch / "objects"),
             "GIT_NO_LAZY_FETCH": "0",  # upload-pack would fail in a partial clone
-            "GIT_CONFIG_COUNT": str(len(settings)),
+            "GIT_TERMINAL_PROMPT": "0",
+            **as_variables(settings),
         }
-        for number, (key, value) in enumerate(settings.items()):
-            self.env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
         files.private_dir(scratch / "objects/pack")
         borrowed = files.private_dir(scratch / "objects/info") / "alternates"
         borrowed.write_bytes(os.fsencode(f"{self.git_dir}/objects\n"))
@@ -76,7 +77,7 @@ class HostGit:
     @classmethod
     @contextmanager
     def of(cls, session: Session, remote: Remote, host: Mapping[str, str]) -> Iterator["HostGit"]:
-        with TemporaryDirectory(prefix="git-", dir=session.folder) as scratch:
+        with TemporaryDirectory(dir=files.private_dir(calls.scratch(session))) as scratch:
             yield cls(session, remote, host, Path(scratch))
 
     def attempt(
@@ -117,14 +118,8 @@ class HostGit:
             self("fetch", *quiet, "--no-recurse-submodules", "--stdin", REMOTE, input=wanted)
 
 
-def environment(host: Mapping[str, str]) -> dict[str, str]:
-    """Without GIT_DIR and the like, which are set when `up` is called from a git hook."""
-    kept = {n: v for n, v in host.items() if not n.startswith("GIT_") or n in git_remotes.VARIABLES}
-    return kept | {"GIT_TERMINAL_PROMPT": "0"}
-
-
 def said(done: subprocess.CompletedProcess[bytes]) -> str:
-    return git_remotes.public(output.harmless(done.stderr)).strip()
+    return without_credentials(output.harmless(done.stderr)).strip()
 
 
 def packet(line: str) -> bytes:

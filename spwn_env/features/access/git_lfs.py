@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from spwn_env.errors import SpwnEnvError
-from spwn_env.features.access.calls import Command, Refused
+from spwn_env.features.access.calls import Command
 from spwn_env.features.access.git_host import REMOTE, HostGit
+from spwn_env.features.access.grant import Refused
 from spwn_env.util import files, process
 
 _LARGEST = 5 << 30

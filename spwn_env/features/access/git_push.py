@@ -8,18 +8,14 @@ import os
 import re
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
-
-import msgspec
 
 from spwn_env.errors import SpwnEnvError
 from spwn_env.features.access import git_lfs
 from spwn_env.features.access.calls import Command
 from spwn_env.features.access.git_host import (
     FLUSH,
-    OID,
     REMOTE,
     HostGit,
     Refs,
@@ -27,23 +23,15 @@ from spwn_env.features.access.git_host import (
     read_packets,
     said,
 )
+from spwn_env.model import git_state
+from spwn_env.model.git_state import FROM_SESSION
 from spwn_env.model.session import Session
 from spwn_env.util import files
+from spwn_env.util.git import OID
 
 _HEADS = "refs/heads/"
 _LARGEST_PACK = 2 << 30
 _MOST_REFS = 100
-_CARRIED = b"\tspwn-env: from the session"  # in the host's reflog
-
-
-class _Carried(msgspec.Struct):
-    own: set[str] = set()
-
-
-class _History(msgspec.Struct):
-    """What we need of the stored workspaces.git.state.HistoryState."""
-
-    repos: dict[str, _Carried] = {}
 
 
 class _Update(NamedTuple):
@@ -121,34 +109,29 @@ class _OwnBranches:
         git = self._git
         if ref.casefold() in self._taken:
             upstream = git.attempt("config", f"branch.{ref.removeprefix(_HEADS)}.merge").stdout
-            is_from_user = self._origin(ref) not in (
-                b"",
-                _CARRIED,
-            ) or upstream.strip() == os.fsencode(ref)
+            is_tracked = upstream.strip() == os.fsencode(ref)
+            is_from_user = is_tracked or self._origin(ref) not in (None, FROM_SESSION)
             return is_from_user and ref in self._own()
         if git.attempt("show-ref", "--verify", "-q", ref).returncode:
             return True  # nobody has that name, or it has not been carried yet
         for _ in range(20):  # a carry writes the ref, and then notes whose it is
-            if (is_own := ref in self._own()) or self._origin(ref) != _CARRIED:
+            if (is_own := ref in self._own()) or self._origin(ref) != FROM_SESSION:
                 break
             time.sleep(0.1)
         return is_own
 
     def _own(self) -> set[str]:
         folder = self._git.remote.folder
-        with suppress(FileNotFoundError):
-            history = msgspec.json.decode(self._session.history_file.read_bytes(), type=_History)
-            if own := history.repos.get(folder, _Carried()).own:
-                return own
+        history = git_state.load(self._session.history_file)
+        if history and (carried := history.repos.get(folder)) and carried.own:
+            return carried.own
         # Nothing is carried yet, or `git = "shared"`.
         return {f"{_HEADS}{self._session.repo.branch}"} if folder == "." else set()
 
-    def _origin(self, ref: str) -> bytes:
-        """The reason in the first entry of the host's reflog."""
-        listing = self._git.attempt(
-            "log", "-g", "--no-show-signature", "--format=%x09%gs", ref, "--"
-        )
-        return b"".join(listing.stdout.splitlines()[-1:])
+    def _origin(self, ref: str) -> str | None:
+        """The reason in the first entry of the host's reflog, if it has one."""
+        listing = self._git.attempt("log", "-g", "--no-show-signature", "--format=%gs", ref, "--")
+        return os.fsdecode(listing.stdout.splitlines()[-1]) if listing.stdout else None
 
     def _mark(self, ref: str) -> Path:
         return self._session.pushed_dir / files.digest(self._git.address, os.fsencode(ref))

@@ -5,20 +5,21 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from spwn_env.features.access.grant import NETWORK
 from spwn_env.model.repo import Repo
 from spwn_env.util import process
+from spwn_env.util.git import without_credentials
 
 # What git, its credential helpers and its signing programs may need of the user's shell.
 VARIABLES = (
     *("SSH_AUTH_SOCK", "GIT_SSH", "GIT_SSH_COMMAND", "GIT_SSH_VARIANT", "GIT_ASKPASS"),
     *("GIT_CONFIG_GLOBAL", "GIT_CONFIG_NOSYSTEM", "GIT_EXEC_PATH", "XDG_CONFIG_HOME"),
-    *("GIT_SSL_CAINFO", "GIT_SSL_CAPATH", "GIT_SSL_CERT", "GIT_SSL_KEY", "SSL_CERT_FILE"),
+    *("GIT_SSL_CAINFO", "GIT_SSL_CAPATH", "GIT_SSL_CERT", "GIT_SSL_KEY"),
     *("GH_TOKEN", "GITHUB_TOKEN", "GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN", "GITLAB_TOKEN"),
     *("GH_CONFIG_DIR", "GNUPGHOME", "DBUS_SESSION_BUS_ADDRESS", "XDG_RUNTIME_DIR"),
-    *("HTTPS_PROXY", "https_proxy", "http_proxy", "NO_PROXY", "no_proxy"),
+    *NETWORK,
 )
-_CREDENTIALS = re.compile(r"(https?://)[^/@\s]*@")
-_NETWORK = re.compile(r"(https?|ssh|git)://\w.*|\w[\w.@-]*:(?!:|//).+")
+_ELSEWHERE = re.compile(r"(https?|ssh|git)://\w.*|\w[\w.@-]*:(?!:|//).+")
 
 
 class Remote(NamedTuple):
@@ -30,11 +31,6 @@ class Remote(NamedTuple):
     git_dir: str = ""  # the user's own clone of a submodule
 
 
-def public(text: str) -> str:
-    """Without the credentials of any URL in it."""
-    return _CREDENTIALS.sub(r"\1", text)
-
-
 def of_repo(repo: Repo) -> list[Remote]:
     """Not a folder in the worktree: git would run the hooks that the session puts there."""
     rows = _config(repo.common_dir, r"^remote\..*\.(push)?url$")
@@ -43,7 +39,7 @@ def of_repo(repo: Repo) -> list[Remote]:
         name, _, kind = key.removeprefix("remote.").rpartition(".")
         has_push_url = any(other == f"remote.{name}.pushurl" for other, _ in rows)
         path = os.path.realpath(os.path.join(repo.main, url.removeprefix("file://")))
-        if _NETWORK.fullmatch(url) or not f"{path}/".startswith(f"{repo.worktree}/"):
+        if _ELSEWHERE.fullmatch(url) or not f"{path}/".startswith(f"{repo.worktree}/"):
             remotes.append(Remote(name, url, kind == "url", kind != "url" or not has_push_url))
     return remotes
 
@@ -68,7 +64,9 @@ def find(repo: Repo, name: str, url: str, *, to_push: bool) -> Remote | None:
     for remote in sorted(usable, key=lambda remote: remote.name != name):
         if url in _spellings(repo, remote.url):
             return remote
-    return next((each for each in of_submodules(repo) if url == public(each.url)), None)
+    return next(
+        (each for each in of_submodules(repo) if url == without_credentials(each.url)), None
+    )
 
 
 def rewritten(repo: Repo, url: str) -> str:
@@ -76,10 +74,12 @@ def rewritten(repo: Repo, url: str) -> str:
 
 
 def _spellings(repo: Repo, url: str) -> Iterator[str]:
-    yield public(url)
+    yield without_credentials(url)
     for key, start in _config(repo.common_dir, r"^url\..*\.(push)?insteadof$"):
         if url.startswith(start):
-            yield public(key.removeprefix("url.").rpartition(".")[0] + url.removeprefix(start))
+            yield without_credentials(
+                key.removeprefix("url.").rpartition(".")[0] + url.removeprefix(start)
+            )
 
 
 def _named(git_dir: str, commit: str, base: str, above: str) -> Iterator[Remote]:
@@ -92,7 +92,7 @@ def _named(git_dir: str, commit: str, base: str, above: str) -> Iterator[Remote]
         path, own = listed.get(f"submodule.{name}.path", name), f"{git_dir}/modules/{name}"
         own = own if os.path.isdir(own) else ""
         urls = [_resolved(url, base), chosen.get(key, "")]
-        for each in filter(_NETWORK.fullmatch, urls):
+        for each in filter(_ELSEWHERE.fullmatch, urls):
             yield Remote("", each, folder=above + path, git_dir=own)
         if own and (inner := _git(git_dir, "rev-parse", "-q", "--verify", f"{commit}:{path}")):
             yield from _named(own, inner.strip(), urls[0], f"{above}{path}/")

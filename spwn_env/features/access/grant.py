@@ -7,14 +7,29 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from spwn_env.environment import Environment, Part
-from spwn_env.errors import UsageError
+from spwn_env.errors import SpwnEnvError, UsageError
 from spwn_env.features import secrets
 from spwn_env.features.access import GRANTS
 from spwn_env.features.access.inside import Inside
+from spwn_env.features.agents.variables import PROXIES
 from spwn_env.providers import support
 
 if TYPE_CHECKING:
     from spwn_env.features.access.calls import Call, Command
+
+# The variables by which the user's machine reaches an HTTPS server.
+NETWORK = (*PROXIES, "NO_PROXY", "no_proxy", "SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS")
+
+
+class Refused(SpwnEnvError):
+    """`line` is what would allow it, under [access]."""
+
+    def __init__(self, why: str, line: str = "") -> None:
+        where = "under [access] in .spwn/env.local.toml, and run `spwn-env up`"
+        super().__init__(why, line and f"To allow it, the user can add `{line}` {where}.")
+
+    def __str__(self) -> str:
+        return super().__str__().strip()
 
 
 class Grant(Part):
@@ -39,7 +54,7 @@ class Grant(Part):
         return []
 
     def files(self) -> dict[str, str]:
-        """Texts by name, at `inside.file(name)`. Those in bin/ are programs, first on PATH."""
+        """Texts by name, at `inside.file(name)`. On PATH, bin/ is first and fallback/ last."""
         return {}
 
     def commands(self) -> "dict[str, Callable[[Command], int]]":

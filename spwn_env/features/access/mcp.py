@@ -1,29 +1,37 @@
 """`access.mcp`: the user's MCP servers, run on the host. Inside, each is a stub on stdio."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import msgspec
 
+from spwn_env.environment import Environment
 from spwn_env.errors import SpwnEnvError
 from spwn_env.features.access import mcp_config
-from spwn_env.features.access.grant import Grant
+from spwn_env.features.access.grant import NETWORK, Grant, Refused
 from spwn_env.util import output, process
 
 if TYPE_CHECKING:
     from spwn_env.features.access.calls import Command
 
 _LONGEST_MESSAGE = 16 << 20
+_MOST_SERVERS = 64  # each may be a process here
 
 
 class Mcp(Grant):
+    def __init__(self, environment: Environment) -> None:
+        super().__init__(environment)
+        self._turns = threading.Semaphore(_MOST_SERVERS)
+
     def check(self) -> None:
         for name in self.spec.access.mcp:
             mcp_config.entry(name, self.session.repo)
 
     def refresh(self) -> None:
+        self.remember(NETWORK)
         for name in self.spec.access.mcp:
             with suppress(SpwnEnvError):  # its use will say so
                 self.remember(mcp_config.variables(mcp_config.entry(name, self.session.repo)))
@@ -38,12 +46,18 @@ class Mcp(Grant):
     def _serve(self, command: "Command") -> int:
         import json
 
-        from spwn_env.features.access.calls import Refused
-
         name, granted = " ".join(command.args), self.spec.access.mcp
         if name not in granted:
             line = f"mcp = {json.dumps([*granted, name[:80]])}"
             raise Refused(f"The MCP server {name[:80]} is not granted.", line)
+        if not self._turns.acquire(blocking=False):
+            raise Refused(f"A session may have {_MOST_SERVERS} MCP servers open at once.")
+        try:
+            return self._run(command, name)
+        finally:
+            self._turns.release()
+
+    def _run(self, command: "Command", name: str) -> int:
         host = self.host_variables()
         server = mcp_config.server(mcp_config.entry(name, self.session.repo), host)
         output.hide([*server.env.values(), *server.headers.values()])
@@ -52,7 +66,7 @@ class Mcp(Grant):
         if not server.argv:
             from spwn_env.features.access.mcp_http import Bridge
 
-            return Bridge(server, command, name).run(messages)
+            return Bridge(server, command, name, host).run(messages)
         program = os.path.expanduser(server.argv[0])
         # Its error output stays here, for it may show a key.
         return command.run(
@@ -70,6 +84,8 @@ def _messages(command: "Command", name: str) -> Iterator[bytes]:
             command.call.refuse(f"a message for {name} is too long.")
             return
         with suppress(msgspec.MsgspecError, LookupError, TypeError, RecursionError):
-            if (message := msgspec.json.decode(line))["method"] == "tools/call":
-                command.log(f"{name}: called {message['params']['name']}")
+            message = msgspec.json.decode(line)
+            for each in message if isinstance(message, list) else [message]:
+                if isinstance(each, dict) and each.get("method") == "tools/call":
+                    command.log(f"{name}: called {each['params']['name']}")
         yield line

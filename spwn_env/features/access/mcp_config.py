@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from spwn_env.errors import UsageError
-from spwn_env.features.agents import CLAUDE, codex, gemini, opencode
+from spwn_env.features.agents import claude, codex, gemini, opencode
 from spwn_env.features.agents.description import Kit, read_table, table_in
 from spwn_env.model.repo import Repo
 
@@ -99,9 +99,7 @@ def replace_in(kit: Kit, names: Sequence[str]) -> None:
 
 
 def _host_tables(repo: Repo) -> Iterator[dict[str, Any]]:
-    claudes = read_table(
-        Path(os.environ.get(CLAUDE.folder_variable) or Path.home(), ".claude.json")
-    )
+    claudes = read_table(claude.host_state_path())
     yield table_in(claudes, "projects", repo.main, "mcpServers")
     yield table_in(claudes, "mcpServers")
     for agent in (codex.AGENT, gemini.AGENT, opencode.AGENT):

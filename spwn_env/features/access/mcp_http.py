@@ -3,25 +3,29 @@
 import http.client
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 
 import msgspec
 
+from spwn_env.errors import SpwnEnvError
+from spwn_env.features.access import web
 from spwn_env.features.access.calls import Command
 from spwn_env.features.access.mcp_config import Server
 
 _MOST_AT_ONCE = 32
 _CONNECT_SECONDS = 30
 _EVENTS = "text/event-stream"
-_FAILURES = (OSError, http.client.HTTPException, ValueError)
+_FAILURES = (OSError, http.client.HTTPException, ValueError, SpwnEnvError)
 
 
 class Bridge:
-    def __init__(self, server: Server, command: Command, name: str) -> None:
-        self._server, self._command, self._name = server, command, name
+    def __init__(
+        self, server: Server, command: Command, name: str, host: Mapping[str, str]
+    ) -> None:
+        self._server, self._command, self._name, self._host = server, command, name, host
         self._url = server.url
         self._headers = {"Content-Type": "application/json", **server.headers}
         self._headers["Accept"] = f"application/json, {_EVENTS}"
@@ -67,8 +71,12 @@ class Bridge:
                         answer = self._pass_on(data)
                         if "method" not in answer and answer.get("id", ()) == message.get("id"):
                             break
+                    else:  # the agent would wait for good
+                        self._fail(message, "it broke off its answer")
                 else:
                     self._pass_on(reply.read())
+        except SpwnEnvError as error:
+            self._fail(message, error.cause.rstrip("."))
         except _FAILURES as error:
             self._fail(message, f"it cannot be reached ({type(error).__name__})")
         finally:
@@ -111,16 +119,13 @@ class Bridge:
         self, method: str, url: str, body: bytes | None = None, *, may_move: bool = True
     ) -> Iterator[http.client.HTTPResponse]:
         parts = urlsplit(url)
-        is_plain = parts.scheme == "http"
-        kind = http.client.HTTPConnection if is_plain else http.client.HTTPSConnection
-        link = kind(parts.hostname or "", parts.port, timeout=_CONNECT_SECONDS)
+        link = web.connection(parts, self._host, _CONNECT_SECONDS)
         link.connect()
         own = link.sock
         self._sockets.add(own)
         try:
             own.settimeout(_CONNECT_SECONDS if method == "DELETE" else None)
-            target = f"{parts.path or '/'}?{parts.query}".removesuffix("?")
-            link.request(method, target, body, dict(self._headers))
+            link.request(method, web.target_of(parts), body, dict(self._headers))
             with link.getresponse() as reply:
                 has_moved = may_move and reply.status in (307, 308)
                 if has_moved and (new := self._on_same_server(reply.getheader("Location", ""))):

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from spwn_env.errors import SpwnEnvError
+from spwn_env.features.access.grant import Refused
 from spwn_env.model.repo import Repo
 from spwn_env.util import output, process
 
@@ -37,8 +38,6 @@ def config_inside(config: Mapping[str, str], program: str) -> str:
 
 def sign(command: "Command", repo: Repo, host: Mapping[str, str]) -> None:
     from tempfile import TemporaryDirectory
-
-    from spwn_env.features.access.calls import Refused
 
     payload = command.stdin.read(_LARGEST + 1)
     if len(payload) > _LARGEST or not _OBJECT.fullmatch(payload):

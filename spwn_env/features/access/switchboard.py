@@ -11,14 +11,14 @@ from spwn_env import scripts
 from spwn_env.environment import Environment
 from spwn_env.errors import FAILURES, explain
 from spwn_env.features.access import calls, channel
-from spwn_env.features.access.calls import Call, Command, Refused
+from spwn_env.features.access.calls import Call, Command
 from spwn_env.features.access.channel import Broken, Channel, Flow
 from spwn_env.features.access.feature import URL_COMMAND
-from spwn_env.features.access.grant import grants_of
+from spwn_env.features.access.grant import Refused, grants_of
 from spwn_env.features.access.inside import COMMANDS, PROCESS, Inside
 from spwn_env.features.access.urls import Urls
 from spwn_env.model import notices
-from spwn_env.util import output
+from spwn_env.util import files, output
 
 
 class Switchboard:
@@ -37,6 +37,7 @@ class Switchboard:
         }
         self._reported: set[str] = set()
         self.has_answered = False
+        files.remove_tree(calls.scratch(self._session))
         grants = grants_of(environment)
         self.has_grants = bool(grants)
         for key, grant in grants.items():
@@ -119,7 +120,7 @@ def _no_browser(_: Command) -> int:
 def _report(call: Call, error: Exception) -> str:
     """Log it, and return what to tell the agent."""
     if isinstance(error, Refused):
-        call.log(f"refused: {error.cause}")
+        call.refuse(error.cause)
         return f"spwn-env: {error}"
     if isinstance(error, FAILURES):
         if not isinstance(error, ConnectionAbortedError | BrokenPipeError):  # the caller has left

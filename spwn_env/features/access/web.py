@@ -3,20 +3,24 @@
 import http.client
 import json
 import re
+import select
 import ssl
+import time
 from base64 import b64encode
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from spwn_env.errors import SpwnEnvError
-from spwn_env.features.access.calls import Call, Refused
+from spwn_env.features.access.calls import Call
+from spwn_env.features.access.grant import Refused
 from spwn_env.features.agents.variables import is_loopback
 
-_LARGEST_BODY = 64 << 20
 _SECONDS = 900  # a model may think for long before its first word
+_IDLE_SECONDS = 30  # a router may have forgotten an older connection, and would not say so
 _CHUNK = 1 << 16
 _OF_ONE_HOP = (
     *("connection", "keep-alive", "transfer-encoding", "content-length", "te", "trailer"),
@@ -34,18 +38,26 @@ class Exchange(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def __init__(self, call: Call, answer: "Callable[[Exchange], None]") -> None:
-        self.call, self._answer, self.body = call, answer, b""
+        self.call, self._answer = call, answer
+        self._upstream: http.client.HTTPConnection | None = None
+        self._origin, self._last_used = ("", ""), 0.0
         super().__init__(call.stream, ("", 0), None)  # type: ignore[arg-type]
 
+    def finish(self) -> None:
+        super().finish()
+        if self._upstream:
+            self._upstream.close()
+
     def _handle(self) -> None:
+        self._body = self._pieces()
         try:
-            self.body = self._read_body()
             path = unquote(self.path.partition("?")[0])
             if not re.fullmatch("/[!-~]*", self.path) or re.search(r"\\|/\.\.?(?![^/;])", path):
                 raise Refused(f"{path[:100]!r} is not a plain path.")
             self._answer(self)
+            deque(self._body, 0)
         except Refused as error:
-            self.call.log(f"refused: {error.cause}")
+            self.call.refuse(error.cause)
             self.fail(403, f"spwn-env: {error}")
         except SpwnEnvError as error:
             self.call.log(f"failed: {error.cause}")
@@ -59,27 +71,58 @@ class Exchange(BaseHTTPRequestHandler):
         names = {name.lower() for name in self.headers} - set(_OF_ONE_HOP)
         return {n: " ".join(", ".join(self.headers.get_all(n, [])).split()) for n in names}
 
+    def read_body(self, most: int) -> bytes:
+        body = bytearray()
+        for piece in self._body:
+            body += piece
+            if len(body) > most:
+                raise Refused(f"That request is longer than {most >> 10} KiB.")
+        return bytes(body)
+
     @contextmanager
     def ask(
         self,
         method: str,
         url: str,
         headers: Mapping[str, str],
-        body: bytes,
+        body: bytes | None,
         host: Mapping[str, str],
     ) -> Iterator[http.client.HTTPResponse]:
-        """`host` are the user's variables. No redirect is followed."""
-        parts = urlsplit(url)
-        target = parts._replace(scheme="", netloc="").geturl() or "/"
-        with closing(_connection(parts, host)) as link:
-            try:
-                link.request(method, target, body or None, dict(headers))
-                reply = link.getresponse()
-            except (OSError, http.client.HTTPException) as error:
-                cause = f"{parts.hostname} does not answer the user's machine: {error}"
-                raise SpwnEnvError(cause, "Try again.") from None
-            with reply:
-                yield reply
+        """With no `body`, the request's own goes on as it comes. `host` are the user's variables.
+        No redirect is followed."""
+        parts, headers = urlsplit(url), dict(headers)
+        content: bytes | Iterator[bytes] | None = body or None
+        if body is None and self.headers["Transfer-Encoding"]:
+            content = self._body
+        elif body is None and (length := _size(self.headers.get("Content-Length", "0"), 10)):
+            content, headers["content-length"] = self._body, str(length)
+        link = self._connection_to(parts, host)
+        self._last_used = -_IDLE_SECONDS
+        try:
+            link.request(method, target_of(parts), content, headers)
+            reply = link.getresponse()
+        except ConnectionAbortedError:  # the session's
+            raise
+        except (OSError, http.client.HTTPException) as error:
+            cause = f"{parts.hostname} does not answer the user's machine: {error}"
+            raise SpwnEnvError(cause, "Try again.") from None
+        with reply:
+            yield reply
+            if reply.isclosed() or reply.length == 0:
+                self._last_used = time.monotonic()
+
+    def _connection_to(
+        self, url: SplitResult, host: Mapping[str, str]
+    ) -> http.client.HTTPConnection:
+        """The last one if it will do, which spares each request a TLS handshake."""
+        if (last := self._upstream) and last.sock:
+            (has_ended := select.poll()).register(last.sock, select.POLLIN)
+            is_fresh = time.monotonic() < self._last_used + _IDLE_SECONDS
+            if is_fresh and url[:2] == self._origin and not has_ended.poll(0):
+                return last
+            last.close()
+        self._upstream, self._origin = connection(url, host, _SECONDS), url[:2]
+        return self._upstream
 
     def pass_on(self, reply: http.client.HTTPResponse, content: bytes | None = None) -> None:
         """Each piece as it comes; or `content`, if the body has been read."""
@@ -105,6 +148,8 @@ class Exchange(BaseHTTPRequestHandler):
 
     def fail(self, status: int, text: str) -> None:
         """In the forms that gh and the models' clients show."""
+        with suppress(Refused):
+            deque(self._body, 0)  # a client reads no reply until it has sent all
         error = {"type": "permission_error" if status == 403 else "api_error", "message": text}
         content = json.dumps({"type": "error", "error": error, "message": text}).encode()
         self.send_response_only(status)
@@ -117,42 +162,54 @@ class Exchange(BaseHTTPRequestHandler):
     def log_message(self, *_: object) -> None:
         pass
 
-    def _read_body(self) -> bytes:
-        def read(size: str, base: int) -> bytes:
-            digits = "[0-9a-fA-F]" if base == 16 else "[0-9]"
-            if (
-                not re.fullmatch(digits + "{1,12}", size)
-                or len(body) + int(size, base) > _LARGEST_BODY
-            ):
-                raise Refused(
-                    f"A request must state its length, of at most {_LARGEST_BODY >> 20} MiB."
-                )
-            if len(content := self.rfile.read(int(size, base))) < int(size, base):
-                raise ConnectionAbortedError
-            return content
+    def _pieces(self) -> Iterator[bytes]:
+        def read(left: int) -> Iterator[bytes]:
+            while left:
+                if not (piece := self.rfile.read(min(left, _CHUNK))):
+                    raise ConnectionAbortedError
+                left -= len(piece)
+                yield piece
 
-        body = bytearray()
         if not self.headers["Transfer-Encoding"]:
-            return read(self.headers.get("Content-Length", "0"), 10)
-        while piece := read(self.rfile.readline(100).decode("latin-1").strip(), 16):
-            body += piece
+            yield from read(_size(self.headers.get("Content-Length", "0"), 10))
+            return
+        while size := _size(self.rfile.readline(100).decode("latin-1").strip(), 16):
+            yield from read(size)
             self.rfile.readline(2)
         self.rfile.readline(2)
-        return bytes(body)
 
 
-def _connection(url: SplitResult, host: Mapping[str, str]) -> http.client.HTTPConnection:
+def _size(text: str, base: int) -> int:
+    if not re.fullmatch("[0-9a-fA-F]{1,12}" if base == 16 else "[0-9]{1,12}", text):
+        raise Refused("A request must state its length.")
+    return int(text, base)
+
+
+def target_of(url: SplitResult) -> str:
+    return f"{url.path or '/'}?{url.query}".removesuffix("?")
+
+
+def connection(
+    url: SplitResult, host: Mapping[str, str], seconds: float
+) -> http.client.HTTPConnection:
+    """To the server of `url`, by the proxy and the certificates that `host` names."""
     name = url.hostname or ""
     if url.scheme == "http":
-        return http.client.HTTPConnection(name, url.port or 80, timeout=_SECONDS)
+        return http.client.HTTPConnection(name, url.port or 80, timeout=seconds)
     trust = _trust(host.get("SSL_CERT_FILE"), host.get("NODE_EXTRA_CA_CERTS"))
     proxy = host.get("HTTPS_PROXY") or host.get("https_proxy")
-    direct = re.findall(r"[\w-][\w.-]*", host.get("NO_PROXY") or host.get("no_proxy") or "")
-    if not proxy or is_loopback(name) or any(f".{name}".endswith(f".{each}") for each in direct):
-        return http.client.HTTPSConnection(name, url.port or 443, timeout=_SECONDS, context=trust)
-    via = urlsplit(proxy if "://" in proxy else f"//{proxy}")
+    direct = re.findall(r"[^\s,]+", (host.get("NO_PROXY") or host.get("no_proxy") or "").lower())
+    is_listed = any(f".{name}".endswith(f".{each.lstrip('*.')}") for each in direct)
+    if not proxy or is_listed or "*" in direct or is_loopback(url.netloc):
+        return http.client.HTTPSConnection(name, url.port or 443, timeout=seconds, context=trust)
+    via = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+    if via.scheme != "http":
+        raise SpwnEnvError(
+            f"The user's HTTPS_PROXY is a {via.scheme}:// proxy, which spwn-env cannot use.",
+            f"The user can set an http:// one, or add {name} to NO_PROXY, and run `spwn-env up`.",
+        )
     link = http.client.HTTPSConnection(
-        via.hostname or "", via.port or 80, timeout=_SECONDS, context=trust
+        via.hostname or "", via.port or 80, timeout=seconds, context=trust
     )
     login = b64encode(unquote(f"{via.username}:{via.password or ''}").encode()).decode()
     headers = {"Proxy-Authorization": f"Basic {login}"} if via.username else {}
