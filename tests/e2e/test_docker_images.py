@@ -36,7 +36,7 @@ def test_the_default_image_is_built_when_there_is_no_config(user, spwn):
     repo = user.repo()
     session = spwn.create(repo)
     session.sh(
-        "for tool in git git-lfs curl jq rg ssh python3 make; do command -v $tool || exit; done"
+        "for tool in gh git git-lfs curl jq rg ssh python3 make; do command -v $tool || exit; done"
     )
     session.sh("git commit -q --allow-empty -m Inside")
     second = spwn.create(repo)
