@@ -73,6 +73,7 @@ class Session:
     alerts = _File("alerts")  # what changed that no mount could protect
     passed_names = _File("passed")  # of the host's variables that it was given
     placeholder_seed = _File("seed")  # of what it has in place of API keys
+    lacks_perl = _File("lacks-perl")  # where no image in the record can tell
     stand_ins_dir = _File("stand-ins")  # its own folders, in place of those built for the host
     leases_dir = _File("leases")
     expires = _File("expires")

@@ -14,7 +14,7 @@ import pytest
 
 from spwn_env.features.access.inside import Inside
 from spwn_env.model.session import Session
-from tests.support import lab, mcp_server, sshd, targets
+from tests.support import agents, lab, mcp_server, sshd, targets
 from tests.support.model_api import DUMMY_KEY
 from tests.support.spwn import Spwn
 from tests.support.user import write
@@ -28,6 +28,7 @@ link = socket.create_connection(("localhost", int(sys.argv[1])), timeout=60)
 threading.Thread(target=lambda: (link.sendall(sent), link.shutdown(socket.SHUT_WR))).start()
 print(link.makefile("rb").read() == sent + b"bye")
 """
+SEARCH = "grep -rlsFf - -D skip ~ /run/spwn-env/session /tmp /dev/shm /proc/[0-9]*/environ || :"
 BROWSER = '#!/bin/sh\nprintf "%s\\n" "$1" >>"$HOME/opened"\n'
 
 
@@ -116,6 +117,13 @@ def test_a_granted_port_carries_both_ways_and_another_is_closed(session, echo_po
     assert f"ports: connected to {echo_port}" in logs(session)
     with serving(socketserver.ThreadingTCPServer(("127.0.0.1", 0), Echo)) as other:
         assert echo(session, other, check=False) == ""
+        refused = session.run("curl", "-sS", f"http://localhost:{other}/", check=False)
+        assert (refused.returncode, f"`ports = [{echo_port}, {other}]`" in refused.stderr) == (
+            7,
+            True,
+        )
+        assert session.run("curl", "-s", f"localhost:{other}", check=False).stderr == ""
+    assert f"ports: refused: Nothing in this session listens on port {other}" in logs(session)
 
 
 def test_the_channel_is_back_for_the_next_command_after_a_kill(session, echo_port):
@@ -125,6 +133,16 @@ def test_the_channel_is_back_for_the_next_command_after_a_kill(session, echo_por
     stored.load()
     session.sh('kill -9 "$(cat "$1/pid")"', Inside(stored).sockets)
     assert echo(session, echo_port) == "True\n"
+
+
+def test_the_channel_is_back_for_a_pane_that_stays_open(session, echo_port):
+    once = 'python3 echo.py "$1" 1 2>/dev/null | grep True'
+    tries = f"for _ in $(seq 200); do {once} && break; sleep 0.2; done"
+    with session.pane("sh", "-c", f"echo open; read -r _; {tries}", "sh", str(echo_port)) as pane:
+        pane.expect("open")
+        targets.kill_supervisor(session)
+        pane.type("\n")
+        pane.expect("True")
 
 
 def test_a_link_opens_on_the_host_and_a_login_comes_back(session):
@@ -198,6 +216,42 @@ def test_a_repos_grant_needs_approval_and_an_image_needs_perl(user, spwn):
     assert not lacking.ok and "needs perl" in lacking.output
 
 
+def test_with_no_perl_up_says_so_and_a_new_grant_destroys_nothing(user, spwn):
+    session = spwn.create(user.repo({"image": lab.image("busybox")}))
+    assert "no perl, so only declared ports get URLs" in session.created.output
+    session.sh("echo mine >/tmp/kept")
+    write(session.project, {".spwn/env.local.toml": "[access]\nbrowser = true\n"})
+    assert "needs perl" in session.fire("session-created").output
+    assert lab.docker("exec", session.container, "cat", "/tmp/kept") == "mine"
+
+
+@pytest.mark.parametrize("name", ["gemini", "opencode"])
+def test_another_agent_uses_a_granted_mcp_server(user, spwn, model_api, name):
+    secret, program = f"s3cret-{uuid.uuid4()}", [sys.executable, mcp_server.__file__]
+    repo = user.repo({"image": lab.image("full"), "access": {"mcp": ["notes"]}}, approve=True)
+    agents.install(user, repo, model_api)
+    for other in {"gemini", "opencode", "codex"} - {name}:
+        (user.bin / other).unlink()
+    if name == "gemini":
+        file, key, tool = ".gemini/settings.json", "mcpServers", "mcp_notes_measure"
+        notes = {
+            "command": program[0],
+            "args": program[1:],
+            "env": {"TOKEN": secret},
+            "trust": True,
+        }
+    else:
+        file, key, tool = ".config/opencode/opencode.json", "mcp", "notes_measure"
+        notes = {"type": "local", "command": program, "environment": {"TOKEN": secret}}
+    settings = json.loads((user.home / file).read_text()) | {key: {"notes": notes}}
+    write(user.home, {file: json.dumps(settings)})
+    session, plan = spwn.create(repo), model_api.plan((tool, {}))
+    run = session.headless(name, *agents.DRIVERS[name].headless, plan.prompt)
+    assert run.wait(120) == 0, run.text
+    assert f"{len(secret)} characters" in plan.results[0]
+    assert session.sh(SEARCH, input=secret) == ""
+
+
 def test_claude_uses_mcp_servers_whose_secrets_stay_on_the_host(user, spwn, image, model_api):
     secret = f"s3cret-{uuid.uuid4()}"
     with serving(web := mcp_server.Http()) as port:
@@ -223,6 +277,5 @@ def test_claude_uses_mcp_servers_whose_secrets_stay_on_the_host(user, spwn, imag
     refused = session.run("spwn-env-mcp", "mail", check=False)
     assert '`mcp = ["notes", "web", "old", "mail"]`' in refused.stderr
     assert "mcp: notes: called measure" in (said := logs(session)) and "mcp: refused" in said
-    search = "grep -rlsFf - ~ /run/spwn-env/session /tmp /dev/shm /proc/[0-9]*/environ || :"
-    assert session.sh(search, input=secret) == ""
+    assert session.sh(SEARCH, input=secret) == ""
     assert secret not in said + lab.docker("inspect", session.container)

@@ -2,21 +2,26 @@
 
 import hashlib
 import json
+import shutil
+import subprocess
 from types import SimpleNamespace
 
 import pytest
 
-from tests.support import agents, lab, sshd
+from tests.support import agents, lab, sshd, targets
 from tests.support.forge import TOKEN, Forge
 from tests.support.model_api import DUMMY_KEY, ModelApi
 from tests.support.spwn import Spwn
-from tests.support.user import EMAIL, User
+from tests.support.user import EMAIL
 
-# All that a session can read of its own. The pattern comes on stdin, to be in no command line.
+TARGETS = targets.discover()
+PLACES = ["docker", "docker_sync", "ssh", "kubernetes"]
+# All that a session can read of its own. The patterns come on stdin, to be in no command line.
 SEARCH = r"""
-IFS= read -r secret
-for process in /proc/[0-9]*; do cat "$process/environ" "$process/cmdline"; done 2>/dev/null |
-  tr '\0' '\n' | while IFS= read -r line; do case $line in *"$secret"*) echo "$line" ;; esac; done
+secret=$(cat)
+printf '%s\n' "$secret" | {
+  cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline 2>/dev/null | tr '\0' '\n' | grep -aFf /dev/fd/3
+} 3<&0
 printf '%s\n' "$secret" | grep -rlsFf - -D skip \
   /home /root /tmp /var/tmp /run /dev/shm /etc /.spwn* "$HOME" "$PWD"
 """
@@ -24,24 +29,58 @@ POST = """
 import http.client, json, os, sys
 _, _, address, route = os.environ["ANTHROPIC_BASE_URL"].split("/")
 link = http.client.HTTPConnection(address)
-link.request("POST", f"/{route}/v1/messages", "{}", {"x-api-key": sys.argv[1]})
+key = {"x-api-key": sys.argv[1] if sys.argv[1:] else os.environ["ANTHROPIC_API_KEY"]}
+link.request("POST", f"/{route}/v1/messages", '{"messages": [], "stream": true}', key)
 reply = link.getresponse()
 print(json.dumps([reply.status, reply.read().decode()]))
 """
+ENDS_WITH_ITS_WRAPPER = """
+mkfifo /tmp/silent
+git ls-remote --upload-pack='echo $PPID >/tmp/silent; read -r _; :' /tmp/own 2>/dev/null &
+read -r own </tmp/silent && kill $!
+for _ in $(seq 300); do kill -0 "$own" 2>/dev/null || exit 0; sleep 0.1; done
+exit 1
+"""
 
 
-def assert_holds_no(session, secret):
+def assert_holds_no(session, secret, engine=None):
+    """`engine` is what it keeps about the session, if that is not a container of Docker's."""
+
     def found(text):
         return session.run("sh", "-c", SEARCH, input=f"{text}\n", check=False).stdout
 
-    assert "README.md" in found("A scratch project")
-    assert found(secret) == ""
-    engine = lab.docker("inspect", session.container)
+    planted = found("A scratch project\nSPWN_ENV_PANE=")
+    assert "README.md" in planted and "SPWN_ENV_PANE=" in planted
+    assert found(f"{secret}\n{secret.encode().hex()}") == ""
+    engine = lab.docker("inspect", session.container) if engine is None else engine()
     assert secret not in engine and secret.encode().hex() not in engine
     assert (
         session.user.run("grep", "-rlsF", "-Dskip", secret, session.user.state, check=False).stdout
         == ""
     )
+
+
+def engine_of(target):
+    if hasattr(target, "namespace"):
+        return lambda: target.namespace.kubectl("get", "pods,secrets,configmaps", "-ojson")
+    return (lambda: "\n".join(target.servers.processes())) if hasattr(target, "servers") else None
+
+
+def give_tools(session):
+    """The lab's SSH machine and pods have neither."""
+    for name in ("gh", "git-lfs"):
+        read = ["run", "--rm", "--network=none", lab.image("gh"), "cat", f"/usr/bin/{name}"]
+        with subprocess.Popen(
+            ["docker", "-H", lab.endpoint(), *read], stdout=subprocess.PIPE
+        ) as source:
+            script = (
+                'path=$(dirname "$(command -v spwn-env-git)")/$1; cat >"$path"; chmod +x "$path"'
+            )
+            argv = session.argv("sh", "-c", script, "sh", name)
+            subprocess.run(
+                argv, stdin=source.stdout, env=session.spwn.daemon_env, check=True, timeout=120
+            )
+    session.sh("git lfs install --local --skip-repo")
 
 
 def logs(session):
@@ -54,10 +93,16 @@ def refusal(session, script):
     return done.stderr
 
 
-@pytest.fixture(scope="module", params=["bind", "sync"])
+@pytest.fixture(scope="module", params=PLACES)
 def world(request, shared_cache):
     """A repo on the forge with a submodule and an LFS file, whose user signs with an SSH key."""
-    with User(shared_cache) as user, Forge(user) as forge:
+    with (
+        TARGETS[request.param].new_user(shared_cache) as user,
+        Forge(user) as forge,
+        ModelApi() as api,
+    ):
+        target = TARGETS[request.param](user, request)
+        engine = engine_of(target)
         key = user.home / "signing-key"
         user.run("ssh-keygen", "-qt", "ed25519", "-N", "", "-f", key)
         (user.home / "signers").write_text(f"{EMAIL} {key.with_suffix('.pub').read_text()}")
@@ -69,20 +114,22 @@ def world(request, shared_cache):
         library = user.repo(None, lfs | {"in.bin": "of the library"}, name="library", hooks=False)
         forge.publish(library, "team/library")
         forge.publish(user.repo(name="private", hooks=False), "team/private")
-        config = {"image": lab.image("gh"), "workspace": request.param}
-        config["access"] = {"git": "push", "gh": request.param == "bind"}
-        user.env["GH_ENTERPRISE_TOKEN"] = TOKEN
+        config = target.config() | ({} if engine else {"image": lab.image("gh")})
+        config["access"] = {"git": "push", "gh": True, "api_keys": "proxy"}
+        user.env |= {"GH_ENTERPRISE_TOKEN": TOKEN, "ANTHROPIC_API_KEY": DUMMY_KEY, **api.claude_env}
         repo = user.repo(config, lfs | {"one.bin": "first"}, approve=True)
         bare = forge.publish(repo, "team/project")
         user.git(repo, "submodule", "add", "../library.git", "library")
         user.commit(repo)
         user.git(repo, "push", "origin", "main", "main:theirs")
         user.git(repo, "branch", "unpublished")
-        user.git(repo, "remote", "add", "mirror", f"https://me:{TOKEN}@mirror.test/project.git")
+        user.git(repo, "remote", "add", "mirror", f"https://me:p@{TOKEN}@mirror.test/project.git")
         user.git(repo, "config", "http.https://mirror.test.extraHeader", f"Private: {TOKEN}")
         other = user.root / "colleague"
         user.git(user.root, "clone", f"{forge.url}/team/project.git", other)
         session = Spwn(user).create(repo)
+        if engine:
+            give_tools(session)
         yield SimpleNamespace(**locals())
 
 
@@ -106,8 +153,8 @@ def test_a_session_fetches_and_pushes_its_own_branches_signed(world):
     assert user.git(bare, "branch", "--list", "new") == ""
     assert user.git(world.repo, "for-each-ref", "refs/remotes/origin") == before
     assert f"git: pushed refs/heads/{branch}" in logs(session)
-    assert_holds_no(session, TOKEN)
-    assert_holds_no(session, world.key.read_text().splitlines()[3])
+    assert_holds_no(session, TOKEN, world.engine)
+    assert_holds_no(session, world.key.read_text().splitlines()[3], world.engine)
 
 
 def test_nothing_else_is_pushed_fetched_or_signed(world):
@@ -147,7 +194,6 @@ def test_lfs_files_and_submodules_come_and_go(world):
     assert "trunk" in refusal(session, "git -C library push origin HEAD:main")
 
 
-@pytest.mark.parametrize("world", ["bind"], indirect=True, scope="module")
 def test_gh_works_on_this_repo_alone(world):
     session, forge = world.session, world.forge
     session.sh("git commit -q --allow-empty -m Ready && git push -qu origin HEAD")
@@ -169,7 +215,38 @@ def test_gh_works_on_this_repo_alone(world):
     ):
         assert "spwn-env: " in refusal(session, f"gh {words}")
     assert forge.calls == []
-    assert_holds_no(session, TOKEN)
+    assert_holds_no(session, TOKEN, world.engine)
+
+
+def test_a_placeholder_reaches_the_model_and_all_grants_outlive_the_supervisor(world):
+    session = world.session
+    targets.kill_supervisor(session)  # the next is started by a pane, which lacks the keys
+    status, text = json.loads(session.run("python3", "-c", POST).stdout)
+    assert (status, "message_stop" in text) == (200, True)
+    assert world.api.requests[-1][0]["x-api-key"] == DUMMY_KEY
+    assert json.loads(session.run("python3", "-c", POST, "another").stdout)[0] == 403
+    assert session.sh("git fetch -q && gh api user --jq .login") == "me"
+    assert_holds_no(session, DUMMY_KEY, world.engine)
+
+
+def test_with_no_grant_git_and_gh_say_which_line_would_help(user, spwn):
+    repo = user.repo({"image": lab.image("gh")})
+    user.git(repo, "remote", "add", "origin", "https://127.0.0.1:1/team/project.git")
+    session = spwn.create(repo)
+    with session.pane():
+        session.run("spwn-env-url")  # the channel is open
+        assert '`git = "push"`' in refusal(session, "git -C . push origin HEAD")
+        assert '`git = "fetch"`' in refusal(session, "git pull origin main")
+        assert "`gh = true`" in refusal(session, "gh pr list")
+        said = logs(session)
+        assert [said.count(f"{key}: refused") for key in ("git", "gh")] == [2, 1]
+        # What needs none of the user's logins works, and fails, as ever.
+        session.sh("git init -q --bare /tmp/own && git push -q /tmp/own HEAD:refs/heads/one")
+        behind = "git commit -q --amend -m Other && git push /tmp/own HEAD:one"
+        assert "spwn-env" not in refusal(session, behind)
+        assert "spwn-env" not in refusal(session, "git pull --ff-only /tmp/own one")
+        assert "spwn-env" not in refusal(session, "git -C /tmp/own fetch /tmp/absent")
+        session.sh(ENDS_WITH_ITS_WRAPPER)
 
 
 def test_over_ssh_with_gpg_and_a_branch_that_the_user_hands_over(user, spwn, image, request):
@@ -203,13 +280,14 @@ def test_over_ssh_with_gpg_and_a_branch_that_the_user_hands_over(user, spwn, ima
 
 def test_the_real_agents_work_with_placeholders(user, spwn):
     with ModelApi() as api:
-        repo = user.repo(
-            {"image": lab.image("full"), "access": {"api_keys": "proxy"}}, approve=True
-        )
+        access = {"api_keys": "proxy"}
+        repo = user.repo({"image": lab.image("full"), "access": access}, approve=True)
         agents.install(user, repo, api)
         (user.bin / "opencode").unlink()
+        shutil.rmtree(user.home / ".config/opencode")  # its key is not proxied
         session = spwn.create(repo)
         assert "loopback" not in session.created.output
+        assert "loopback" not in user.spwn_env("doctor", cwd=repo, check=False).stdout
         for name in ("claude", "codex", "gemini"):
             driver = agents.DRIVERS[name]
             plan = api.plan(driver.step("printenv SPWN_ENV_SESSION"))

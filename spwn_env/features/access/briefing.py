@@ -11,13 +11,24 @@ from spwn_env.providers import support
 
 def lines(session: Session) -> Iterator[str]:
     spec = session.spec
-    if not has_channel(session):
-        return
     if spec.provider != "local":
-        yield f"`{URL_COMMAND} PORT` prints the URL at which the user reaches a server of yours."
+        yield (
+            f"`{URL_COMMAND} PORT` prints the URL at which the user reaches a server of yours."
+            if has_channel(session)
+            else "The user reaches a server of yours only on a port that `ports` declares."
+        )
     if support.uses(spec, "access"):
         yield from filter(None, (g.briefing() for g in grants_of(Environment(session)).values()))
-    yield (
-        "Under [access] in .spwn/env.local.toml, the user can grant more of their machine: "
-        'git = "push", gh = true, ports = [N], mcp = ["NAME"], browser = true.'
-    )
+    access = spec.access
+    lacking = {
+        '`git = "push"`, to fetch and push with their login': access.git != "push",
+        "`gh = true`": not access.gh,
+        "`browser = true`": not access.browser,
+        '`mcp = ["NAME"]`': True,
+        "`ports = [N]`, to reach their localhost:N at yours": spec.provider != "local",
+    }
+    if support.of(spec).isolates or spec.provider != "local":
+        yield (
+            "Under [access] in .spwn/env.local.toml, the user can grant more of their machine: "
+            f"{'; '.join(line for line, is_lacking in lacking.items() if is_lacking)}."
+        )

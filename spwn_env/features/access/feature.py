@@ -6,15 +6,18 @@ from shlex import join, quote
 from spwn_env import scripts
 from spwn_env.environment import Feature
 from spwn_env.errors import UsageError
+from spwn_env.features.access import ungranted
 from spwn_env.features.access.grant import Grant, grants_of
 from spwn_env.features.access.inside import COMMANDS, Inside
 from spwn_env.model.plan import Plan
 from spwn_env.model.session import Session
+from spwn_env.model.system import System
 from spwn_env.providers import support
 from spwn_env.providers.base import Keep
-from spwn_env.util import files, process
+from spwn_env.util import files, output, process
 
 URL_COMMAND = "spwn-env-url"
+_INSTALL = "Install it in the image (Alpine: `apk add perl`)"
 
 
 class Access(Feature):
@@ -23,12 +26,18 @@ class Access(Feature):
     def check(self) -> None:
         for grant in self._grants:
             grant.check()
+        if self._grants and (system := self.provider.next_system()):
+            self._require(self._perl_of(system))
 
     def prepare(self) -> None:
-        if self._grants and not self._perl:
-            raise UsageError(
-                "`[access]` needs perl in the environment, which has none.",
-                "Install it in the image (Alpine: `apk add perl`), or take `[access]` out.",
+        if self._grants:
+            self._require(self._perl)
+        if self._perl or self.spec.provider == "local":
+            self.session.lacks_perl.unlink(missing_ok=True)
+        else:
+            self.session.lacks_perl.touch()
+            output.say(
+                f"this environment has no perl, so only declared ports get URLs. {_INSTALL}."
             )
 
     def contribute(self, plan: Plan) -> None:
@@ -63,14 +72,19 @@ class Access(Feature):
             # GIT_CONFIG_COUNT is the host's to set, and spwn does.
             words = ("'" + f"{key}={value}".replace("'", r"'\''") + "'" for key, value in settings)
             lines.append(_added("GIT_CONFIG_PARAMETERS", " ", " ".join(words)))
+        for name, text in ungranted.wrappers(self.session, call).items():
+            texts[f"without-{name}/{name}"] = text
+            first = _added("SPWN_ENV_PATH_FIRST", ":", inside.file(f"without-{name}"))
+            lines.append(f"! command -v {name} >/dev/null || {first}")
         if self._grants:
             lines.append(_added("SPWN_ENV_PATH_FIRST", ":", inside.file("bin")))
             lines.append(f"({call}) </dev/null")
         return texts | {"env.sh": "".join(f"{line}\n" for line in lines)}
 
     def remove(self, keep: Keep) -> None:
-        """The stub of a grant that was taken back would hide the image's own program."""
-        files.remove_tree(self.session.scripts_dir / "bin")
+        """A grant that was taken back must leave no program on PATH."""
+        for name in ("bin", "fallback"):
+            files.remove_tree(self.session.scripts_dir / name)
 
     @cached_property
     def _grants(self) -> list[Grant]:
@@ -78,15 +92,25 @@ class Access(Feature):
 
     @property
     def _perl(self) -> str | None:
-        if self.spec.provider == "local":
-            return process.find("perl")
-        return self.provider.system().programs.get("perl")
+        return self._perl_of(self.provider.system())
+
+    def _perl_of(self, system: System) -> str | None:
+        return (
+            process.find("perl") if self.spec.provider == "local" else system.programs.get("perl")
+        )
+
+    def _require(self, perl: str | None) -> None:
+        if not perl:
+            raise UsageError(
+                "`[access]` needs perl in the environment, which has none.",
+                f"{_INSTALL}, or take `[access]` out.",
+            )
 
 
 def has_channel(session: Session) -> bool:
     """For its grants, or else for the URLs of its servers, which this machine's have already."""
     spec, image = session.spec, session.state.image
-    has_perl = not image or "perl" in image.system.programs
+    has_perl = "perl" in image.system.programs if image else not session.lacks_perl.exists()
     return support.uses(spec, "access") or (has_perl and spec.provider != "local")
 
 

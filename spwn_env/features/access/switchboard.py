@@ -10,7 +10,7 @@ from typing import NoReturn
 from spwn_env import scripts
 from spwn_env.environment import Environment
 from spwn_env.errors import FAILURES, explain
-from spwn_env.features.access import calls, channel
+from spwn_env.features.access import calls, channel, ungranted
 from spwn_env.features.access.calls import Call, Command
 from spwn_env.features.access.channel import Broken, Channel, Flow
 from spwn_env.features.access.feature import URL_COMMAND
@@ -34,6 +34,7 @@ class Switchboard:
             "": ("channel", lambda _: 0),
             URL_COMMAND: ("urls", self._urls.look_up),
             "xdg-open": ("browser", _no_browser),
+            ungranted.REPORT: ("channel", ungranted.Reports(self._session).answer),
         }
         self._reported: set[str] = set()
         self.has_answered = False

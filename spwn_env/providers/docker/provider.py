@@ -98,6 +98,9 @@ class DockerProvider(BindProvider, SyncProvider):
     def system(self) -> System:
         return self._image.system
 
+    def next_system(self) -> System:
+        return self._user_image().system
+
     def copier(self, parent: Session) -> Copier:
         from spwn_env.providers.docker.fork import DockerFork
 

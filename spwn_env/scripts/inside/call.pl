@@ -7,6 +7,8 @@ use Socket;
 my ($INPUT, $OUTPUT, $ERROR, $EXIT, $ARGUMENTS) = 0 .. 4;
 my ($path, $name, @arguments) = @ARGV;
 my $deadline = time + 20;
+# For a hint, which is not worth a long wait.
+if ($ENV{SPWN_ENV_IN_PASSING}) { $SIG{ALRM} = sub { exit }; alarm 5 }
 $SIG{PIPE} = 'IGNORE';
 binmode $_ for \*STDIN, \*STDOUT, \*STDERR;
 my $request = pack 'C N/a*', $ARGUMENTS, join "\0", readlink('/proc/self/cwd'), $name, @arguments;
