@@ -8,6 +8,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,12 @@ from msgspec.structs import replace
 
 from spwn_env.errors import Lost, UsageError
 from spwn_env.model.plan import Plan
+from spwn_env.model.repo import Setting
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Spec
 from spwn_env.providers import support
 from spwn_env.providers.base import Keep, Observation, Provider, Resolution
-from spwn_env.util import output
+from spwn_env.util import output, threads
 
 _WORKSPACES = {
     "bind": ("workspaces.bind.workspace:BindWorkspace", "entry.direct:DirectEntry"),
@@ -34,6 +36,9 @@ class Part:
         self.environment = environment
         self.session, self.spec = environment.session, environment.spec
         self.provider = environment.provider
+
+    def meanwhile(self) -> None:
+        """In a thread, while the provider makes a new environment. It must not save the record."""
 
 
 class Feature(Part):
@@ -133,6 +138,10 @@ class Entry(Part, ABC):
         """Hold off whatever works in the background, while the environment changes."""
         return nullcontext()
 
+    def connected(self) -> AbstractContextManager[object]:
+        """Around the filling of a new environment, so that one login serves all features."""
+        return nullcontext()
+
     def resume(self) -> None:
         """The environment runs."""
 
@@ -153,6 +162,15 @@ class Environment:
     def has_agent_folders(self) -> bool:
         """Otherwise agents use the user's own."""
         return self.support.isolates or self.support.workspace == "sync"
+
+    @cached_property
+    def git_settings(self) -> list[Setting]:
+        """The host's, as this `up` found them."""
+        return self.session.repo.git_settings()
+
+    @property
+    def git_config(self) -> dict[str, str]:
+        return {key: value for _, key, value in self.git_settings}
 
     def _features(self) -> Iterator[str]:
         spec, has_home = self.spec, self.has_agent_folders
@@ -200,15 +218,21 @@ class Environment:
             for feature in (self.workspace, *self.features[:-1]):
                 feature.prepare()
             plan = self.plan()
-            self.provider.create(plan)
-            self._install()
-            self.session.save()
-            for feature in self.features:
-                feature.created(plan)
-            for feature in self.features:
-                feature.filled(plan)
+            with threads.beside(self._meanwhile):
+                self.provider.create(plan)
+            with self.entry.connected():
+                self._install()
+                self.session.save()
+                for feature in self.features:
+                    feature.created(plan)
+                for feature in self.features:
+                    feature.filled(plan)
             self.provider.created(plan)
         self.entry.resume()
+
+    def _meanwhile(self) -> None:
+        for part in (self.entry, *self.features):
+            part.meanwhile()
 
     def inspect(self) -> Observation:
         return self.workspace.inspect(self.provider.inspect())

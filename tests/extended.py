@@ -16,6 +16,7 @@ _PATTERNS = (
     r"test_access_in_a_browser\.py",
     r"test_fork\.py::.*\[ssh\]",
     r"test_kubernetes\.py::test_(twenty_sessions|a_pod_deleted_under)",
+    r"test_docker_git\.py::test_deleting_one_of_ten",
     r"test_sdk_workers\.py::test_thirty_workers",
     r"test_mac\.py::test_(a_kill_for_memory|another_spelling|a_session_starts_with.*broken)",
     r"test_example\.py::test_a_session_from_a_copy",

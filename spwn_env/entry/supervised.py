@@ -8,14 +8,13 @@ from shlex import join, quote
 
 from spwn_env import scripts
 from spwn_env.entry import launcher
-from spwn_env.entry.supervisor import client
+from spwn_env.entry.supervisor import client, starter
 from spwn_env.environment import Entry
 from spwn_env.features import secrets
 from spwn_env.features.ports import Ports
 from spwn_env.model import notices
 from spwn_env.model.session import BIN_INSIDE
 from spwn_env.providers.base import SyncProvider
-from spwn_env.transports.shell import Shell
 from spwn_env.util import output
 
 # Environments made by the first release know the watchdog by its name then.
@@ -36,7 +35,7 @@ class SupervisedEntry(Entry):
             run_dir=f"{paths.root}/run",
             path_suffix=":".join(folders),
         )
-        with Shell(self.provider.transport) as shell:
+        with self.provider.shell() as shell:
             shell.run(f"umask 077; {scripts.assignments(root=paths.root)}{_installing(texts)}")
 
     def launcher(self) -> str:
@@ -54,6 +53,12 @@ class SupervisedEntry(Entry):
 
     def paused(self, *, for_good: bool = False) -> AbstractContextManager[None]:
         return client.paused(self.session, for_good=for_good)
+
+    def meanwhile(self) -> None:
+        starter.warm_up(self.session.folder)
+
+    def connected(self) -> AbstractContextManager[object]:
+        return self.provider.shell()
 
     def resume(self) -> None:
         session = self.session

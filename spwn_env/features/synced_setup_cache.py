@@ -44,6 +44,8 @@ class SyncedSetupCache(SetupCache):
 
     def contribute(self, plan: Plan) -> None:
         """Its outputs are plain folders of the copy."""
+        if self._is_cached:
+            plan.mount(*self._synced.snapshot_mounts())
 
     def created(self, plan: Plan) -> None:
         """The worktree's files have yet to arrive."""
@@ -51,7 +53,7 @@ class SyncedSetupCache(SetupCache):
     def filled(self, plan: Plan) -> None:
         with self._held:
             if self._is_cached:
-                self._synced.fill_from_snapshot()
+                self._synced.fill_from_snapshot(plan)
             elif key := self._key_to_make:
                 hidden = secrets.secrets(self.session)
                 leak, unlisted = self._synced.take_snapshot(key, plan, self._run_steps, hidden)

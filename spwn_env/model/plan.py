@@ -23,6 +23,11 @@ class Plan(Struct):
     services: dict[str, Any] = {}  # by name, in Compose's JSON
     allow: tuple[str, ...] | None = None  # None: the network is open
 
+    @property
+    def has_mounts_in_copy(self) -> bool:
+        tops = (f"{self.copy.work}/", f"{self.copy.root}/") if self.copy else ()
+        return any(mount.target.startswith(tops) for mount in self.mounts)
+
     def mount(self, *mounts: Mount) -> None:
         """Keep one mount per target, the last one given, and each after those that it lies in."""
         by_target = {mount.target: mount for mount in (*self.mounts, *mounts)}

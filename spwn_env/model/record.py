@@ -116,6 +116,7 @@ class State(Struct):
     git_is_unchecked: bool = False  # until setup has run, and the hooks have been tried
     private_folders: list[str] = []  # the protected ones, which the session has a copy of
     mount_points: dict[str, int] = {}  # each folder of the worktree under a mount -> its inode
+    mount_points_changed: int = 0  # the latest ctime with which they were known to be mounted
 
     env: dict[str, str] | None = None  # the Plan's variables
     container_env: dict[str, str] = {}  # those inside that a passed value's text refers to

@@ -61,6 +61,7 @@ class Session:
     private_git = _File("git/common")  # these three are mounted over the host's, with `bind`
     private_main = _File("git/main")
     private_files = _File("git/files")
+    unfinished_git = _File("git/unfinished")  # there until they have been filled
     in_step = _File("git/in-step")
     agent_files = _File("agent-files.json")
     briefing = _File("briefing")  # what the agents inside were last told

@@ -1,9 +1,11 @@
 """What a provider does. The lifecycle knows the order of things; a provider does each one."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from spwn_env.model.finding import Finding
 from spwn_env.model.plan import Plan
@@ -12,6 +14,9 @@ from spwn_env.model.session import Session
 from spwn_env.model.spec import Mount, Spec
 from spwn_env.model.system import REMOTE, Machine, System
 from spwn_env.transports import Transport
+
+if TYPE_CHECKING:
+    from spwn_env.transports.shell import Shell
 
 Status = Literal["running", "stopped", "missing", "unreachable"]
 # What outlives an environment: its services' and private volumes, and with "all" a synced copy too.
@@ -80,6 +85,7 @@ class Provider(ABC):
 
     def __init__(self, session: Session, spec: Spec) -> None:
         self.session, self.spec = session, spec
+        self._of_thread = threading.local()
 
     @property
     def machine(self) -> Machine:
@@ -89,6 +95,17 @@ class Provider(ABC):
     def transport(self) -> Transport:
         """How to run our own scripts there, as the session's user."""
         raise NotImplementedError
+
+    @contextmanager
+    def shell(self) -> "Iterator[Shell]":
+        """One over `transport`. Inside another such block of this thread, it is the same one."""
+        from spwn_env.transports.shell import Shell
+
+        if (outer := getattr(self._of_thread, "shell", None)) and outer.alive:
+            yield outer
+            return
+        with Shell(self.transport) as self._of_thread.shell:
+            yield self._of_thread.shell
 
     @abstractmethod
     def resolve(self) -> Resolution:
@@ -288,7 +305,11 @@ class SyncProvider(Provider):
         holds one of `secrets`, in which case nothing is cached, and what `outputs` leaves out."""
         raise NotImplementedError
 
-    def fill_from_snapshot(self) -> None:
+    def snapshot_mounts(self) -> list[Mount]:
+        """What `fill_from_snapshot` needs to have in the Plan."""
+        return []
+
+    def fill_from_snapshot(self, plan: Plan) -> None:
         """Put in the copy the outputs of the cached setup that it started from."""
 
     def has_ended(self) -> bool:

@@ -27,7 +27,7 @@ class RemoteProvider(SyncProvider):
 
     def share_secrets(self) -> None:
         """The copy is in the machine's memory."""
-        with Shell(self.transport) as shell:
+        with self.shell() as shell:
             kept = shell.run(self._secrets_path + '[ ! -O "$path" ] || cat "$path"')
             with suppress(ValueError):
                 secrets.restore(self.session, kept.decode())
@@ -44,7 +44,7 @@ class RemoteProvider(SyncProvider):
     def _probed(self) -> tuple[System, dict[str, str]]:
         # Tagged, so that `down` also ends whatever the user's rc files start.
         tagged = ["env", f"SPWN_ENV_PANE={self.session.token_prefix}probe"]
-        with Shell(self.transport) as shell:
+        with self.shell() as shell:
             git_version(shell)
             probe = join([*tagged, "sh", "-c", scripts.source("inside/probe.sh")])
             return parse_probe(shell.run(f"{probe} || :"))

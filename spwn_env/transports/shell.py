@@ -70,7 +70,7 @@ class Shell:
 
     @property
     def alive(self) -> bool:
-        return self._stream.alive
+        return not self._stream.closed and self._stream.alive
 
     def define(self, script: str) -> None:
         """Set functions and variables for every later script."""

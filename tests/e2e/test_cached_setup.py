@@ -1,3 +1,4 @@
+import json
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -194,12 +195,25 @@ def test_tools_that_setup_puts_on_the_logins_path_are_found(user, spwn, image):
         assert spwn.create(repo).sh("command -v tool").endswith("/t/tool")
 
 
-def test_an_output_that_the_host_made_again_is_mounted_again(user, spwn, image):
+@pytest.mark.parametrize("inode", ["same", "other"])
+def test_an_output_that_the_host_made_again_is_mounted_again(user, spwn, image, inode):
     session = spwn.create(project(user, image))
-    (session.worktree / "deps").rmdir()
+    (deps := session.worktree / "deps").rmdir()
     write(session.worktree, {"deps/for-macos": ""})
+    # Whether a file system gives the same number again is luck, so the record is told.
+    record = json.loads((path := user.state / "sessions" / session.id / "record.json").read_text())
+    record["place"]["mount_points"]["deps"] = deps.stat().st_ino + (inode == "other")
+    path.write_text(json.dumps(record))
+    os.utime(path, ns=(0, 0))
     listed = session.run("ls", "deps")
     assert (listed.stdout, "warning" in listed.stderr) == ("stamp\n", False)
+
+
+def test_a_file_that_the_host_puts_in_an_output_restarts_nothing(user, spwn, image):
+    session = spwn.create(project(user, image))
+    write(session.worktree, {"deps/.DS_Store": ""})
+    listed = session.run("ls", "-A", "deps")
+    assert (listed.stdout, listed.stderr) == ("stamp\n", "")
 
 
 def test_a_setup_that_rewrites_its_lockfile_is_not_repeated(user, spwn, image):

@@ -109,3 +109,21 @@ def test_a_worktree_that_was_made_again_is_seen_afresh(user, spwn, image):
     user.git(session.project, "worktree", "add", session.worktree, session.branch)
     write(session.worktree, {"fresh": "made again"})
     assert session.sh("cat fresh; git status --porcelain") == "made again?? fresh"
+
+
+def test_deleting_one_of_ten_sessions_disturbs_no_other(user, spwn, image):
+    repo = user.repo({"image": image})
+    doomed, *others = (spwn.create(repo) for _ in range(10))
+    for session in others:
+        session.pane("sleep", "600")
+
+    def starts():
+        names = (session.container for session in others)
+        return lab.docker("inspect", "--format={{.Id}} {{.State.StartedAt}}", *names)
+
+    before = starts()
+    doomed.delete()
+    for session in others:
+        assert session.run("git", "commit", "-q", "--allow-empty", "-m", session.id).stderr == ""
+        assert user.git(repo, "log", "--format=%s", "-1", session.branch) == session.id
+    assert starts() == before

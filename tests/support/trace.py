@@ -6,15 +6,21 @@ Usage: python trace.py REPORT ARGUMENT…
 import os
 import socket
 import sys
+import threading
 
-asked = []
+asked, asked_beside = [], []  # apart, as the order between threads is luck
 send = socket.socket.sendall
+
+
+def note(entry):
+    (asked if threading.current_thread() is threading.main_thread() else asked_beside).append(entry)
 
 
 def note_request(link, data):
     if data.startswith((b"POST ", b"PUT ", b"DELETE ")):
         head, _, body = data.decode().partition("\r\n\r\n")
-        asked.append({"request": head.partition(" HTTP/")[0], "body": body})
+        body = "" if "/archive?" in head else body
+        note({"request": head.partition(" HTTP/")[0], "body": body})
     send(link, data)
 
 
@@ -22,7 +28,7 @@ def note_command(event, details):
     words = list(map(str, details[1])) if event == "subprocess.Popen" else []
     for index, word in enumerate(words):  # a wrapper may come first
         if os.path.basename(word) in ("docker", "docker-compose"):
-            asked.append({"command": [os.path.basename(word), *words[index + 1 :]]})
+            note({"command": [os.path.basename(word), *words[index + 1 :]]})
             break
 
 
@@ -36,5 +42,5 @@ if __name__ == "__main__":
     import json
 
     with open(sys.argv[1], "w") as report:
-        json.dump({"modules": modules, "asked": asked}, report)
+        json.dump({"modules": modules, "asked": asked + asked_beside}, report)
     sys.exit(code)

@@ -43,7 +43,7 @@ def request(session_folder: Path) -> str:
     # Pipes and sockets alone carry this, for the variables may be secrets.
     wish = marshal.dumps((os.fsencode(session_folder), dict(os.environb), umask))
     if sys.platform == "linux":
-        with suppress(OSError), _call_parent(session_folder.parent.parent / "supervisors") as link:
+        with suppress(OSError), _call_parent(session_folder) as link:
             if reply := _ask(link, wish):  # there is none from a parent that was just leaving
                 return reply.strip()
     link, far = socket.socketpair()
@@ -51,6 +51,13 @@ def request(session_folder: Path) -> str:
         with far:
             _spawn("serve", far, dict(os.environ))
         return _ask(link, wish).strip()
+
+
+def warm_up(session_folder: Path) -> None:
+    """Have the parent start now, for a request that is soon to come."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            _call_parent(session_folder).close()
 
 
 def serve_one(link: socket.socket, serve: Serve) -> NoReturn:
@@ -128,8 +135,9 @@ def _namespaces(pid: str) -> list[str]:
     return [os.readlink(f"/proc/{pid}/ns/{kind}") for kind in ("mnt", "net", "user")]
 
 
-def _call_parent(folder: Path) -> socket.socket:
+def _call_parent(session_folder: Path) -> socket.socket:
     """There is one parent for all that a child cannot change about itself."""
+    folder = session_folder.parent.parent / "supervisors"
     own = sys.executable, sys.getfilesystemencoding(), str([os.getgid(), *os.getgroups()])
     path = folder / files.digest(code_version(), *own, *_namespaces("self"))
     link = socket.socket(socket.AF_UNIX)

@@ -30,7 +30,7 @@ from spwn_env.providers.base import SyncProvider
 from spwn_env.util import files, output
 
 if TYPE_CHECKING:
-    from spwn_env.transports.shell import Shell
+    pass
 
 _PACKAGES_INSIDE = "/run/spwn-env/packages"
 
@@ -60,7 +60,7 @@ class Delivery(Part):
 
             assert isinstance(self.provider, SyncProvider)
             is_ours = self.environment.support.has_container
-            with self._shell() as shell:
+            with self.provider.shell() as shell:
                 for name, source in self._to_upload.items():
                     target = uploaded.send_program(self.provider, shell, name, source)
                     if source.is_file() and name != "node":
@@ -81,7 +81,7 @@ class Delivery(Part):
         if isinstance(self.provider, SyncProvider):
             from spwn_env.features.agents import uploaded
 
-            with self._shell() as shell:
+            with self.provider.shell() as shell:
                 for kit in self._kits:
                     own = uploaded.read(shell, kit.instructions) or b""
                     shell.write(kit.instructions, briefing.added_to(own, self._brief))
@@ -99,7 +99,7 @@ class Delivery(Part):
             return
         path = quote(self.provider.system().login_env.get("PATH", ""))
         test = f'for name in {join(needs)}; do command -v "$name" >/dev/null || echo "$name"; done'
-        with self._shell() as shell:
+        with self.provider.shell() as shell:
             lacking = os.fsdecode(shell.run(f"PATH={path}:$PATH; {test}")).splitlines()
         for name in filter(needs.__contains__, lacking):
             kit, origin = needs[name]
@@ -166,12 +166,6 @@ class Delivery(Part):
         if any(map(path.is_relative_to, (files.cache_dir(), *(a.host_folder for a in AGENTS)))):
             return machine.can_mount  # asking a VM takes a while
         return machine.can_mount_path(str(path))
-
-    def _shell(self) -> "Shell":
-        from spwn_env.transports.shell import Shell
-
-        assert isinstance(self.provider, SyncProvider)
-        return Shell(self.provider.transport)
 
     @cached_property
     def _brief(self) -> str:

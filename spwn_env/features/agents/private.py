@@ -1,7 +1,6 @@
 """The host's side of a session's private folders. It can put links there, so none is followed."""
 
 import os
-import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -44,6 +43,8 @@ def write(root: Path, name: str, file: File) -> None:
                     new.write(file.content)
                 else:
                     with file.content.open("rb") as old:
+                        import shutil
+
                         shutil.copyfileobj(old, new)
         os.replace(draft, last, src_dir_fd=parent, dst_dir_fd=parent)
 

@@ -225,7 +225,8 @@ class Engine:
         return False
 
     def is_podman(self) -> bool:
-        return "Podman" in str(self.api("GET", "/version").get("Components"))
+        """Docker takes 30 ms to tell its version."""
+        return self._request("GET", "/libpod/_ping", None, _PING_SECONDS)[0] == 200
 
     def ping(self) -> None:
         status, content = self._request("GET", "/_ping", None, _PING_SECONDS)
@@ -254,7 +255,8 @@ class Engine:
         self.ping()
 
     def _request(self, method: str, path: str, body: object, timeout: float) -> tuple[int, bytes]:
-        content = b"" if body is None else msgspec.json.encode(body)
+        body = b"" if body is None else body
+        content = body if isinstance(body, bytes) else msgspec.json.encode(body)
         # In HTTP/1.0 the reply is not chunked, and ends with the connection.
         head = f"{method} {path} HTTP/1.0\r\nHost: docker\r\nContent-Length: {len(content)}\r\n"
         deadline = time.monotonic() + timeout

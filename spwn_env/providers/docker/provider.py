@@ -16,7 +16,7 @@ from spwn_env.model.finding import Finding
 from spwn_env.model.plan import Plan
 from spwn_env.model.record import Endpoint, Image, RemotePaths
 from spwn_env.model.session import Session
-from spwn_env.model.spec import DEFAULT_PIDS, Mount, Spec
+from spwn_env.model.spec import Mount, Spec
 from spwn_env.model.system import REMOTE, Machine, System
 from spwn_env.providers import mounts, support
 from spwn_env.providers.base import (
@@ -32,7 +32,15 @@ from spwn_env.providers.base import (
     Usage,
     Written,
 )
-from spwn_env.providers.docker import container, endpoint, platform, privileges, user_image, vm
+from spwn_env.providers.docker import (
+    container,
+    description,
+    endpoint,
+    platform,
+    privileges,
+    user_image,
+    vm,
+)
 from spwn_env.providers.docker.container import Container, ContainerSpec
 from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.transports.docker import DockerTransport, VolumeTransport
@@ -117,10 +125,10 @@ class DockerProvider(BindProvider, SyncProvider):
 
         can_overlay = self.machine.same_kernel and not plan.system.rootless
         if not (can_overlay and self._cache.run_on_overlays(targets, run)):
-            self._cache.run_on_copies(targets, run, fill_first=self._has_program)
+            self._cache.run_on_copies(targets, run, fill_first=description.has_program(self.spec))
 
     def created(self, plan: Plan) -> None:
-        if self._has_program:
+        if description.has_program(self.spec):
             from spwn_env.providers.docker import main_command
 
             main_command.release(self._container, plan)
@@ -151,7 +159,8 @@ class DockerProvider(BindProvider, SyncProvider):
             self._restart(found, plan())
         self._close_loopback()
         if sidecars:
-            sidecars.start(plan)
+            sidecars.connect()
+            sidecars.start_services(plan)
 
     def stop(self) -> None:
         engine = self._engine
@@ -244,7 +253,7 @@ class DockerProvider(BindProvider, SyncProvider):
     def logs(self) -> str:
         from spwn_env.providers.docker import main_command
 
-        said = self._has_program and main_command.printed(self._container, 40)
+        said = description.has_program(self.spec) and main_command.printed(self._container, 40)
         own = f"--- the container's own command\n{said}\n" if said else ""
         return own + (sidecars.logs() if (sidecars := self._sidecars()) else "")
 
@@ -347,7 +356,7 @@ class DockerProvider(BindProvider, SyncProvider):
         from spwn_env.providers.docker import volumes
 
         session, engine = self.session, self._engine
-        if not engine.api("GET", f"/volumes/{session.name}-work"):
+        if not volumes.has_copy(engine, session):
             return False
         self.run_bare(volumes.of_copy(engine, session, session.paths))
         return True
@@ -364,11 +373,15 @@ class DockerProvider(BindProvider, SyncProvider):
 
         taken = self._synced_cache.take(key, as_the_user, secrets)
         if self.spec.service_models and (sidecars := self._sidecars()):
-            sidecars.start(lambda: plan)
+            sidecars.start_services(lambda: plan)
         return taken
 
-    def fill_from_snapshot(self) -> None:
-        self._synced_cache.fill()
+    def snapshot_mounts(self) -> list[Mount]:
+        return self._synced_cache.mounts()
+
+    def fill_from_snapshot(self, plan: Plan) -> None:
+        with self.shell() as shell:
+            self._synced_cache.fill(shell, plan)
 
     def describe_copy(self, paths: RemotePaths) -> str:
         machine = f" on {self.spec.ssh.host}" if self.spec.ssh else ""
@@ -448,80 +461,38 @@ class DockerProvider(BindProvider, SyncProvider):
             )
         return image
 
-    def _describe(self, plan: Plan) -> ContainerSpec:
-        spec, system, limits = self.spec, plan.system, self.spec.limits
-        new = ContainerSpec(self._image.tag, {"HOME": system.home, **plan.env}, list(plan.mounts))
-        new.secret_env = plan.secret_env
-        new.args = [*spec.run_args, f"--pids-limit={limits.pids or DEFAULT_PIDS}"]
-        if limits.memory:
-            new.args += [f"--memory={limits.memory}", f"--memory-swap={limits.memory}"]
-        if limits.cpus:
-            new.args.append(f"--cpus={limits.cpus}")
-        if not (privileges.steps_may_use_sudo(spec, system) or privileges.keeps_privileges(spec)):
-            new.args.append("--security-opt=no-new-privileges")
-        if system.selinux:  # the other way would relabel the user's files
-            new.args.append("--security-opt=label=disable")
-        # Docker 20.10 gives a later root no capabilities unless the main process is root too.
-        new.args.append(f"--user={privileges.step_user(spec, system)}")
-        if self._has_program:
-            from spwn_env.providers.docker import main_command
-
-            main_command.describe(new, spec, plan, self._named_image()["Config"])
-        new.args += [] if new.command else ["--no-healthcheck"]
-        return new
-
     def _run(self, plan: Plan, more: Sequence[Mount] = ()) -> None:
         session, own, plan = self.session, self._container, replace(plan)
         if plan.copy:
             from spwn_env.providers.docker import volumes
 
-            plan.mount(*volumes.of_copy(own.engine, session, plan.copy, plan.mounts))
+            is_empty = not (volumes.has_copy(own.engine, session) or plan.has_mounts_in_copy)
+            plan.mount(*(of_copy := volumes.of_copy(own.engine, session, plan.copy, plan.mounts)))
             plan.mount(*([] if self.machine.can_mount else [_AGENTS]))
         plan.mount(*more)
         mounts.make_mount_points(plan.mounts)
-        new = self._describe(plan)
+        new = description.describe(own, self.spec, plan, self._image.tag)
         if sidecars := self._sidecars():
             sidecars.attach(new, plan)
-        if self.spec.workspace_folder:
-            self._add_second_paths(new)
-        if session.state.former_worktrees:
-            from spwn_env.providers.docker import second_paths
-
-            free = second_paths.free(session.state.former_worktrees, new.mounts)
-            new.mounts = second_paths.repeated(new.mounts, session.repo.worktree, free)
-            mounts.make_mount_points(new.mounts)
-        record = replace(session.record, stage="created", was_ready=True, fork=None)
-        if not plan.for_setup and len(label := container.as_label(record)) < 60_000:
-            new.record = label  # within Docker's longest line
+        description.add_second_paths(own, self.spec, new)
+        if not plan.for_setup:
+            description.add_record(own, new)
         binds = (mount.source for mount in new.mounts if mount.kind == "bind")
         with self._mounting(binds), sidecars.starting_beside(plan) if sidecars else nullcontext():
             new.run(own.engine, session, own.name)
             self._close_loopback()
+            if sidecars:
+                sidecars.connect(is_new=True)
         mounts.note_sources(session, new.mounts)
         if sidecars:
-            sidecars.start(lambda: plan)
-        if plan.copy:
+            sidecars.start_services(lambda: plan)
+        if plan.copy and is_empty and not self.spec.workspace_folder:
+            volumes.own_empty_copy(own.engine, session, self._image, of_copy)
+        elif plan.copy:
             volumes.own_copy(own.engine, session, self._image)
         if plan.ports and not (self.machine.is_local or self.spec.ssh):
             flags = " ".join(f"-L {port}:127.0.0.1:{port}" for port in plan.ports.values())
             output.say(f"the ports are on Docker's machine; reach them with `ssh -N {flags} HOST`")
-
-    def _add_second_paths(self, new: ContainerSpec) -> None:
-        from spwn_env.providers.docker import second_paths, volumes
-
-        session, repo = self.session, self.session.repo
-        if paths := second_paths.of(self.spec, repo):
-            volumes.share_between_paths(self._engine, session, new, self._named_image())
-            new.mounts = second_paths.repeated(new.mounts, repo.worktree, paths)
-            mounts.make_mount_points(new.mounts)
-
-    def _named_image(self) -> Any:
-        wanted = self.session.record.fingerprints["image"]
-        return self._engine.inspect("images", wanted) or {"Id": wanted, "Config": {}}
-
-    @property
-    def _has_program(self) -> bool:
-        return bool(self.spec.entrypoints) or not self.spec.override_command
 
     def _restart(self, found: Any, plan: Plan) -> None:
         if self.spec.cache and not all(map(os.path.exists, self.snapshot_markers())):

@@ -1,7 +1,6 @@
 """What is around a session's container: its network, proxy, ports, volumes and services."""
 
 import re
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -9,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from spwn_env import scripts
-from spwn_env.errors import SetupFailed, SpwnEnvError, UsageError
+from spwn_env.errors import SetupFailed, SpwnEnvError, Unreachable, UsageError
 from spwn_env.features.allow_list import PROXY_HOST
 from spwn_env.model.plan import Plan
 from spwn_env.model.record import PortMapping
@@ -20,7 +19,7 @@ from spwn_env.providers.base import Observation
 from spwn_env.providers.docker import build, container, network, services, volumes
 from spwn_env.providers.docker.container import RELAY, Container, ContainerSpec
 from spwn_env.providers.docker.engine import Engine
-from spwn_env.util import output
+from spwn_env.util import output, threads
 
 _CONFINED = {
     "Init": True,
@@ -95,40 +94,37 @@ class Sidecars:
         """Around `docker run`: meanwhile start what does not need the container."""
         described = self._spec.services
         self._has_services = bool(plan.services and described and not described.main)
-        failures: list[BaseException] = []
 
         def start() -> None:
-            try:
-                if plan.allow is not None:
-                    _start_proxy(self._engine, self._session)
-                if self._has_services:
-                    self._start_services(plan)
-            except BaseException as failure:
-                failures.append(failure)
+            if plan.allow is not None:
+                _start_proxy(self._engine, self._session)
+            if self._has_services:
+                self._start_services(plan)
 
-        (thread := threading.Thread(target=start, daemon=True)).start()
         try:
-            yield
-        except Exception:  # but Ctrl-C does not wait
-            thread.join()
+            with threads.beside(start):
+                yield
+        except SpwnEnvError as error:  # without its proxy, it must not look made
+            if not isinstance(error, Unreachable):
+                container.remove(self._engine, self._session, self._own.name)
             raise
-        thread.join()
-        for failure in failures:
-            container.remove(self._engine, self._session, self._own.name)
-            raise failure
 
     def repair(self) -> None:
-        """Before the container starts, or when `inspect` found a fault. `start` does the rest."""
+        """Before the container starts, or when `inspect` found a fault. `connect` comes after."""
         if self._spec.allow is not None and _proxy_is_down(self._engine, self._session):
             _start_proxy(self._engine, self._session)
 
-    def start(self, plan: Callable[[], Plan]) -> None:
+    def connect(self, *, is_new: bool = False) -> None:
+        """Once the container runs: its second network, and the relay for its ports."""
         engine, session = self._engine, self._session
         is_second = self._network and network.is_needed(session)
         if is_second and self._network not in self._own.find()["NetworkSettings"]["Networks"]:
             engine.run("network", "connect", "--", self._network, session.name)
         session.state.ports_work = True
-        _start_relay(self._own)
+        if session.state.relay and (is_new or _relay_is_down(self._own)):
+            _start_relay(self._own, session.state.relay)
+
+    def start_services(self, plan: Callable[[], Plan]) -> None:
         if self._spec.service_models and not self._has_services:
             self._start_services(plan())
 
@@ -237,15 +233,12 @@ def _relay_is_down(own: Container) -> bool:
     return bool(own.session.state.relay) and not any(RELAY in line for line in own.processes())
 
 
-def _start_relay(own: Container) -> None:
+def _start_relay(own: Container, program: str) -> None:
     """Docker cannot reach a server that listens on localhost alone, as dev servers do. So a relay
     inside listens on the host's port number and connects to localhost; the URL works inside too.
 
     It runs as another user, so the session's own `pkill` does not end it.
     """
-    program = own.session.state.relay
-    if not (program and _relay_is_down(own)):
-        return
     if program.endswith("perl"):
         command = [program, "-e", scripts.source("inside/relay.pl"), RELAY]
     else:

@@ -6,17 +6,23 @@ from contextlib import suppress
 from itertools import accumulate
 from shlex import join
 
+from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError
 from spwn_env.features import setup_files
+from spwn_env.model.plan import Plan
+from spwn_env.model.spec import Mount
 from spwn_env.providers.base import SetupResult
-from spwn_env.providers.docker import copying, snapshots
+from spwn_env.providers.docker import copying, snapshots, volumes
 from spwn_env.providers.docker.cached_setup import CachedSetup
 from spwn_env.providers.docker.container import Container
 from spwn_env.providers.docker.copying import Job
 from spwn_env.providers.docker.snapshots import Snapshot
+from spwn_env.transports.shell import Shell
 from spwn_env.util import globs
 
 _OUTPUTS = "/outputs"  # a key that no service's volume has
+_CACHED = "/run/spwn-env/outputs"
+_FILL = 'cd "$work"; rm -rf -- "$@"; cd "$cached"; cp -a --parents -- "$@" "$work/"'
 _GIT_NOTES = "/tmp/.spwn-env-setup-git"  # in the container, and so in the snapshot's image
 
 
@@ -24,7 +30,7 @@ class SyncedSetup(CachedSetup):
     def __init__(self, own: Container) -> None:
         super().__init__(own)
         self._work = copying.volume(f"{own.session.name}-work")
-        self.is_copy_new = not self._engine.api("GET", f"/volumes/{self._work.source}")
+        self.is_copy_new = not volumes.has_copy(self._engine, self._session)
         self._has_own_rows = self._rows.are_its_own()  # before its services start
         self._last = own.session.state.setup_snapshot
         self._plain_image = self._image.tag
@@ -39,17 +45,22 @@ class SyncedSetup(CachedSetup):
     def inherit(self, parent: object) -> bool:
         return False
 
-    def fill(self) -> None:
+    def mounts(self) -> list[Mount]:
+        assert self._snapshot
+        return [Mount(self._snapshot.volume(_OUTPUTS), _CACHED, read_only=True, kind="volume")]
+
+    def fill(self, shell: Shell, plan: Plan) -> None:
         """A copy that has this snapshot's outputs keeps them, with what the session has added."""
         snapshot = self._snapshot
         assert snapshot
-        if (about := snapshot.about) and (self.is_copy_new or self._last != snapshot.tag):
-            outputs, cached = (
-                self._unless_tracked(about.outputs),
-                copying.volume(snapshot.volume(_OUTPUTS)),
-            )
-            jobs = [Job(cached, self._work, lambda *_: outputs)] if outputs else []
-            copying.copy(self._own, self._plain_image, jobs)
+        is_due = self.is_copy_new or self._last != snapshot.tag
+        if (about := snapshot.about) and is_due and (names := self._unless_tracked(about.outputs)):
+            if self.is_copy_new and not plan.has_mounts_in_copy:  # no helper has to start
+                places = scripts.assignments(work=plan.worktree, cached=_CACHED)
+                shell.run(f"{places}{join(['set', '--', *names])}\n{_FILL}")
+            else:
+                job = Job(copying.volume(snapshot.volume(_OUTPUTS)), self._work, lambda *_: names)
+                copying.copy(self._own, self._plain_image, [job])
         if about and about.has_git_changes:
             self._git("replay")
         self._session.state.setup_snapshot = snapshot.tag

@@ -1,7 +1,9 @@
 """Volumes that belong to one session: kept across a rebuild, and removed by `down`."""
 
+import io
 import os
 import re
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,7 +19,7 @@ from spwn_env.providers.docker.container import (
     ContainerSpec,
     mount_flag,
 )
-from spwn_env.providers.docker.engine import Engine
+from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.transports.docker import VolumeTransport
 from spwn_env.util import files
 
@@ -139,6 +141,29 @@ def own_copy(engine: Engine, session: Session, image: Image) -> None:
     mounts = [Mount(f"{session.name}-{role}", f"/{role}", kind="volume") for role in _ROLES]
     helper = VolumeTransport([], image.tag, *map(mount_flag, mounts))
     engine.run(*helper.argv(["/bin/sh", "-c", _OWN, image.system.user]))
+
+
+def own_empty_copy(engine: Engine, session: Session, image: Image, mounts: list[Mount]) -> None:
+    """`own_copy` with no container to start: the engine unpacks an archive of those folders."""
+    import tarfile
+
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as members:
+        for mount in mounts:
+            folder = tarfile.TarInfo(mount.target.lstrip("/"))
+            folder.type, folder.mode, folder.mtime = tarfile.DIRTYPE, 0o755, int(time.time())
+            if not image.system.rootless:
+                folder.uid, folder.gid = os.getuid(), os.getgid()
+            members.addfile(folder)
+    path = f"/containers/{session.name}/archive?path=/&copyUIDGID=false"
+    try:
+        engine.api("PUT", path, archive.getvalue())
+    except EngineError:  # such as with --read-only
+        own_copy(engine, session, image)
+
+
+def has_copy(engine: Engine, session: Session) -> bool:
+    return bool(engine.api("GET", f"/volumes/{session.name}-work"))
 
 
 def remove_copy(engine: Engine, session: Session) -> None:

@@ -13,8 +13,7 @@ from shlex import quote
 from typing import TYPE_CHECKING
 
 from spwn_env.errors import UsageError
-from spwn_env.model import protected
-from spwn_env.model.repo import find_repo
+from spwn_env.model.repo import Setting, find_repo
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Mount
 from spwn_env.providers.base import BindProvider
@@ -29,17 +28,9 @@ _ROUNDS = 6
 _SHARED = ("refs", "reftable", "packed-refs", "config", "hooks")
 
 
-def set_up(session: Session, *, same_kernel: bool) -> None:
-    """Before a new environment starts. What an earlier one left stays."""
-    repo, listed = session.repo, session.repo.git_settings()
+def set_up(session: Session, listed: list[Setting], *, same_kernel: bool) -> None:
+    """Fill the folders of a new environment, before anything runs in it."""
     config = {key: value for _, key, value in listed}
-    session.state.private_folders = protected.coverable(repo, config)
-    files.private_dir(session.private_files)
-    for name in session.state.private_folders:
-        private_files.make_folder(session, name)
-    if session.private_git.exists():
-        session.in_step.unlink(missing_ok=True)
-        return
     copies = PrivateFiles(session, config)
     with _noting(session, copies):
         copies.run(_no_review, by_host=True)
@@ -47,6 +38,7 @@ def set_up(session: Session, *, same_kernel: bool) -> None:
         for path in _paths(session, copies):
             if path.startswith(f"{session.folder}/") and not path.endswith("/index"):
                 files.backdate(path)
+    session.unfinished_git.unlink()
 
 
 def carry(provider: BindProvider, *, by_host: bool = False, last: bool = False) -> None:
@@ -94,7 +86,8 @@ def bring_home(provider: BindProvider, bare_mounts: Callable[[], list[Mount]]) -
     session = provider.session
     others = set(session.private_git.glob("worktrees/*")) - {private_git.entry_of(session)}
     own = list(_git_paths(session.private_git, private_git.entry_of(session)))
-    if not session.private_git.exists() or not (others or _any_changed(session, own)):
+    is_made = session.private_git.exists() and not session.unfinished_git.exists()
+    if not is_made or not (others or _any_changed(session, own)):
         return
     find_repo(session.repo.worktree)
     if not provider.is_running():

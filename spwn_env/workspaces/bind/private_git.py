@@ -12,14 +12,11 @@ from spwn_env.errors import SpwnEnvError
 from spwn_env.model.git_state import DETACHED, Carried, HistoryState, Look
 from spwn_env.model.repo import Repo, Setting
 from spwn_env.model.session import Session
-from spwn_env.model.spec import Mount
 from spwn_env.util import files, process
 from spwn_env.util.git import safe_environment
+from spwn_env.workspaces.bind.layout import BORROWED
 from spwn_env.workspaces.git import repository, settings
 from spwn_env.workspaces.git.repository import Extras
-
-# git-lfs finds the host's files by itself, beside the borrowed objects.
-_BORROWED = "/run/spwn-env/git"
 
 
 def entry_of(session: Session) -> Path:
@@ -46,7 +43,7 @@ def create(session: Session, listed: list[Setting], *, same_kernel: bool) -> Non
     texts: dict[str, str | bytes] = {
         "config": settings.text(wanted | own),
         "packed-refs": b"".join(b"%s %s\n" % (oid.encode(), ref) for ref, oid in refs),
-        "objects/info/alternates": f"{_BORROWED}/objects\n",
+        "objects/info/alternates": f"{BORROWED}/objects\n",
         "spwn-env": "",
         **{link: f"ref: {ref}\n" for link, ref in look.links.items()},
         **{f"{entry}/{name}": Path(repo.git_dir, name).read_bytes() for name in view.files},
@@ -63,48 +60,21 @@ def create(session: Session, listed: list[Setting], *, same_kernel: bool) -> Non
     for name, content in copied.items():
         contents[f"{entry}/{name}" if name == "info/sparse-checkout" else name] = content
 
-    draft = session.private_git.with_name("draft")
-    files.remove_tree(draft)
+    folder = session.private_git
     for name in ("refs/heads", "refs/tags", "hooks", "objects/pack"):
-        os.makedirs(draft / name)
+        os.makedirs(folder / name)
     for name, (data, mode) in contents.items():
-        os.makedirs((draft / name).parent, exist_ok=True)
-        with open(os.open(draft / name, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
+        os.makedirs((folder / name).parent, exist_ok=True)
+        with open(os.open(folder / name, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
             file.write(data)
     for index in (*Path(repo.git_dir).glob("sharedindex.*"), Path(repo.git_dir, "index")):
         if index.exists():  # with its time, by which git knows which entries to doubt
             status = index.stat()
-            (copy := draft / entry / index.name).write_bytes(index.read_bytes())
+            (copy := folder / entry / index.name).write_bytes(index.read_bytes())
             os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
     carried = Carried(view, view, {view.head}, settings.digests(wanted, copied), stamp)
     carried.sparse = (extras.sparse, extras.sparse)
     files.write_atomically(session.history_file, files.encoded(HistoryState(repos={".": carried})))
-    draft.rename(session.private_git)
-
-
-def mounts(session: Session) -> list[Mount]:
-    repo = session.repo
-    found = [Mount(str(session.private_git), repo.common_dir)]
-    for name in ("objects", "lfs"):
-        if os.path.isdir(path := os.path.join(repo.common_dir, name)):
-            found.append(Mount(os.path.realpath(path), f"{_BORROWED}/{name}", read_only=True))
-    found += (Mount(path, path, read_only=True) for path in _lenders(f"{repo.common_dir}/objects"))
-    if os.path.isfile(pointer := f"{repo.worktree}/.git"):
-        own = session.scripts_dir / "git-pointer"  # absolute, which any git understands
-        if not own.exists():
-            files.write_atomically(own, f"gitdir: {repo.git_dir}\n", 0o644)
-        found.append(Mount(str(own), pointer, read_only=True))
-    return found
-
-
-def _lenders(objects: str, depth: int = 5) -> list[str]:
-    """The folders from which the host's repository itself borrows, as after `clone --reference`."""
-    listing = Path(objects, "info/alternates")
-    lines = os.fsdecode(listing.read_bytes()).splitlines() if depth and listing.exists() else []
-    paths = [
-        os.path.normpath(line) for line in lines if os.path.isabs(line) and os.path.isdir(line)
-    ]
-    return [*paths, *(more for path in paths for more in _lenders(path, depth - 1))]
 
 
 def _look(repo: Repo, config: dict[str, str]) -> tuple[Look, Extras]:

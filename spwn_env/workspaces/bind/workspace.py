@@ -5,8 +5,9 @@ host. docs/security.md lists what is still open.
 """
 
 import os
+import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from shlex import quote
@@ -19,6 +20,7 @@ from spwn_env.model.session import PORTABLE_WORKTREE, RUN_INSIDE, SCRIPTS_INSIDE
 from spwn_env.model.spec import Mount
 from spwn_env.providers.base import BindProvider, Keep, Observation
 from spwn_env.util import files, output
+from spwn_env.workspaces.bind import layout
 
 
 class BindWorkspace(Workspace):
@@ -30,10 +32,10 @@ class BindWorkspace(Workspace):
         state.private_folders, state.guards = [], None
         if not state.has_private_git:
             return
-        from spwn_env.workspaces.bind import carrying
-
+        state.private_folders = protected.coverable(session.repo, self.environment.git_config)
         with files.locked(session.connection_lock):
-            carrying.set_up(session, same_kernel=self.provider.machine.same_kernel)
+            layout.make_git_folder(session)
+            session.in_step.unlink(missing_ok=True)
 
     def contribute(self, plan: Plan) -> None:
         if not self.environment.support.isolates:
@@ -41,8 +43,7 @@ class BindWorkspace(Workspace):
         from spwn_env.workspaces.git import settings
 
         session, repo = self.session, self.session.repo
-        listed = repo.git_settings()
-        session.install_scripts(settings.for_commands(repo, listed, SCRIPTS_INSIDE, plan.outputs))
+        session.install_scripts({})
         plan.command_env |= settings.variables(SCRIPTS_INSIDE)
         if not session.worktree_link.is_symlink():
             with suppress(FileNotFoundError):
@@ -69,8 +70,34 @@ class BindWorkspace(Workspace):
             plan.mount(Mount(repo.common_dir, repo.common_dir))
         covered = [*session.state.private_folders, *plan.outputs]
         session.state.empty_folders = sorted({*session.state.empty_folders, *plan.outputs})
-        session.state.mount_points = self._mount_point_ids(covered)
+        session.state.mount_points = {n: files.folder_id(f"{repo.worktree}/{n}") for n in covered}
+        session.state.mount_points_changed = self._last_change()
         session.state.folders = self._folder_ids()
+        # A mount point inside a folder that is still empty would pass for the session's change.
+        filled = (repo.common_dir, *(f"{repo.worktree}/{n}" for n in session.state.private_folders))
+        targets = [
+            *(m.target for m in plan.mounts),
+            *(f"{repo.worktree}/{n}" for n in plan.outputs),
+        ]
+        if plan.for_setup or any(t.startswith(f"{top}/") for t in targets for top in filled):
+            self.meanwhile()
+
+    def meanwhile(self) -> None:
+        session = self.session
+        if session.state.has_private_git and session.unfinished_git.exists():
+            from spwn_env.workspaces.bind import carrying
+
+            listed, same_kernel = self.environment.git_settings, self.provider.machine.same_kernel
+            with files.locked(session.connection_lock):
+                carrying.set_up(session, listed, same_kernel=same_kernel)
+
+    def inside_files(self) -> dict[str, str]:
+        if not self.environment.support.isolates:
+            return {}
+        from spwn_env.workspaces.git import settings
+
+        listed, mounted = self.environment.git_settings, self.session.state.empty_folders
+        return settings.for_commands(self.session.repo, listed, SCRIPTS_INSIDE, mounted)
 
     def created(self, plan: Plan) -> None:
         """Setup may need the submodules, and only the session's own git can make their folders."""
@@ -152,26 +179,23 @@ class BindWorkspace(Workspace):
         files.remove_tree(session.private_git.parent)
         if self._has_other_sessions():  # removing a folder would end their mount on it
             return
-        from spwn_env.workspaces.bind import private_files
-
         for name in state.private_folders:
-            private_files.remove_folder(session, name)
+            layout.remove_folder(session, name)
         for name in state.empty_folders:
             with suppress(OSError):
                 os.rmdir(os.path.join(session.repo.worktree, name))
 
     def _add_private_mounts(self, plan: Plan) -> None:
-        from spwn_env.workspaces.bind import private_files, private_git
-
         session, repo = self.session, self.session.repo
         for target, source in self._around.items():
             is_needed = Path(plan.system.home).is_relative_to(target) or target.count("/") < 2
             is_taken = any(Path(target).is_relative_to(m.target) for m in plan.mounts)
             if not (is_needed or is_taken) and os.access(target, os.W_OK):
                 plan.mount(Mount(str(files.private_dir(source)), target))
-        plan.mount(*private_git.mounts(session))
+        plan.mount(*layout.git_mounts(session))
+        files.private_dir(session.private_files)
         for name in session.state.private_folders:
-            private_files.make_folder(session, name)
+            layout.make_folder(session, name)
             # A mount point cannot be renamed, but a plain folder above it could.
             above = (f"{repo.worktree}/{folder}" for folder in Path(name).parents[:-1])
             plan.mount(*(Mount(path, path) for path in above))
@@ -189,30 +213,46 @@ class BindWorkspace(Workspace):
         return {os.path.dirname(repo.worktree): main.with_name("parent"), repo.main: main}
 
     def _bare_mounts(self) -> list[Mount]:
-        from spwn_env.workspaces.bind import private_git
-
         session, worktree = self.session, self.session.repo.worktree
         around = self._around | {worktree: Path(worktree)}
         around[f"{worktree}/.claude"] = session.private_files / ".claude"  # it may hold worktrees
         found = [Mount(str(source), target) for target, source in around.items() if source.is_dir()]
-        return sorted([*found, *private_git.mounts(session)], key=lambda m: m.target.count("/"))
+        return sorted([*found, *layout.git_mounts(session)], key=lambda m: m.target.count("/"))
 
     def _dead_folders(self) -> list[str]:
         """A mount ends when the host deletes its source, or the folder that it covers."""
-        state, worktree = self.session.state, self.session.repo.worktree
-        now = self._mount_point_ids(state.mount_points)
-        dead = [
-            f"{worktree}/{name}" for name, was in state.mount_points.items() if now[name] != was
-        ]
-        repo = self.session.repo
-        inner = (f"{worktree}/", f"{repo.common_dir}/")  # such as another session's worktree
+        state, repo = self.session.state, self.session.repo
+        points = {f"{repo.worktree}/{name}": was for name, was in state.mount_points.items()}
+        dead = [path for path, was in points.items() if files.folder_id(path) != was]
+        # A folder that is made again often gets the same inode, and then only the session can tell.
+        is_in_doubt = not dead and (changed := self._last_change()) != state.mount_points_changed
+        if is_in_doubt and not (dead := self._unmounted(list(points))):
+            state.mount_points_changed = changed
+            self.session.save()
+        inner = (f"{repo.worktree}/", f"{repo.common_dir}/")  # such as another session's worktree
         sources = ((path, was) for path, was in state.sources.items() if not path.startswith(inner))
         return dead + [
             path for path, was in sources if was and files.folder_id(path) not in (0, was)
         ]
 
-    def _mount_point_ids(self, names: "Mapping[str, int] | list[str]") -> dict[str, int]:
-        return {name: files.folder_id(f"{self.session.repo.worktree}/{name}") for name in names}
+    def _last_change(self) -> int:
+        paths = (Path(self.session.repo.worktree, name) for name in self.session.state.mount_points)
+        return max((path.stat().st_ctime_ns for path in paths if path.is_dir()), default=0)
+
+    def _unmounted(self, paths: list[str]) -> list[str]:
+        if self.provider.restarts_unnoticed:
+            return paths
+        if not self.provider.is_running():
+            return []
+        with self.provider.shell() as shell:
+            table = shell.run("cat /proc/self/mountinfo")
+        points = {line.split(b" ")[4] for line in table.splitlines()}
+        return [
+            path
+            for path in paths
+            if re.sub(rb"[ \t\n\\]", lambda c: b"\\%03o" % ord(c[0]), os.fsencode(path))
+            not in points
+        ]
 
     def _folder_ids(self) -> list[int]:
         session = self.session

@@ -20,7 +20,7 @@ class GitCheck(Feature):
         if not state.git_is_unchecked or "setup" in state.failures:
             return
         if state.has_private_git or state.paths:
-            for warning in self._warnings(self.session.repo.git_config()):
+            for warning in self._warnings(self.environment.git_config):
                 output.warn(warning)
         state.git_is_unchecked = False
         self.session.save()

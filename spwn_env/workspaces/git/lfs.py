@@ -1,12 +1,10 @@
 """Carrying the files that git-lfs stores beside a repository. Each is named by its SHA-256."""
 
-import hashlib
 import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from tempfile import NamedTemporaryFile, TemporaryFile
 from typing import IO
 
 from spwn_env.model.repo import Repo
@@ -34,6 +32,7 @@ def is_used(repo: Repo, config: Mapping[str, str]) -> bool:
 def fetch(session: Repository, folder: Path) -> None:
     """Take those that the host's `folder` lacks."""
     import tarfile
+    from tempfile import TemporaryFile
 
     if not (wanted := {name for name in _listed(session) if not (folder / name).exists()}):
         return
@@ -51,6 +50,7 @@ def fetch(session: Repository, folder: Path) -> None:
 def send(session: Repository, folder: Path, git: Git) -> bool:
     """Give the session those that it lacks. Returns False if there are too many for that."""
     import tarfile
+    from tempfile import TemporaryFile
 
     sizes = {str(path.relative_to(folder)): path.stat().st_size for path in folder.glob("*/*/*")}
     chosen = set(sizes) if sum(sizes.values()) <= MOST_BYTES else _of_branches(git, sizes)
@@ -70,6 +70,9 @@ def _listed(session: Repository) -> set[str]:
 
 def _keep(content: IO[bytes], path: Path) -> None:
     """Only under its true name: git-lfs does not check, and all worktrees share the store."""
+    import hashlib
+    from tempfile import NamedTemporaryFile
+
     path.parent.mkdir(parents=True, exist_ok=True)
     with NamedTemporaryFile(dir=path.parents[3]) as draft:
         digest = hashlib.sha256()

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from shlex import join, quote
 from typing import NamedTuple, TypeVar
@@ -45,11 +45,15 @@ class Connection:
     Its methods raise Unreachable, or Gone when the environment needs repair.
     """
 
-    def __init__(self, provider: SyncProvider, *, inspects: bool = False) -> None:
-        """`inspects`: the caller does not know that the environment is running."""
+    def __init__(
+        self, provider: SyncProvider, *, inspects: bool = False, shell: Shell | None = None
+    ) -> None:
+        """`inspects`: the caller does not know that the environment is running. `shell` saves
+        the first login, and stays the caller's to close."""
         self._provider, self._session, self._inspects = provider, provider.session, inspects
         self._turn = threading.RLock()
         self._open: _Open | None = None
+        self._lent, self._closing = shell, ExitStack()
         self._failure: tuple[float, Exception] | None = None
         self._complaint = ""
         self._began = {True: 0.0, False: 0.0}  # the last sync's start, by `only_for_news`
@@ -197,7 +201,10 @@ class Connection:
             raise Gone
         if self._inspects:
             provider.share_secrets()
-        shell = Shell(provider.transport)
+        shell, self._lent = (
+            self._lent or self._closing.enter_context(Shell(provider.transport)),
+            None,
+        )
         values = {"root": paths.root, "prefix": session.token_prefix}
         defined = scripts.assignments(**values, patience=str(PATIENCE_MINUTES))
         shell.define(defined + scripts.source("inside/panes.sh"))
@@ -210,12 +217,11 @@ class Connection:
             extra=session.spec.copy,
             report=partial(notices.post, session),
         )
+        self._closing.callback(sync.close)
         self._open = _Open(shell, sync, AgentFiles(session, paths, shell))
         self.connections += 1
         return self._open
 
     def _close(self) -> None:
-        if link := self._open:
-            self._open = None
-            link.files.close()
-            link.shell.close()
+        self._open = None
+        self._closing.close()

@@ -1,8 +1,8 @@
 """The `sync` workspace: the environment has a copy of the worktree, which we keep in step."""
 
-import os
 import re
 from contextlib import suppress
+from importlib import import_module
 from shlex import quote
 
 from spwn_env.environment import Workspace
@@ -10,7 +10,6 @@ from spwn_env.errors import SpwnEnvError, Unreachable, UsageError, explain
 from spwn_env.model import notices
 from spwn_env.model.plan import Plan
 from spwn_env.providers.base import Keep, Observation, SyncProvider
-from spwn_env.transports.shell import Shell
 from spwn_env.util import process
 from spwn_env.workspaces.git import settings
 
@@ -33,17 +32,22 @@ class SyncWorkspace(Workspace):
     def contribute(self, plan: Plan) -> None:
         plan.copy = paths = self.session.paths
         plan.worktree = paths.work
-        plan.command_env |= settings.variables(paths.root)
+        plan.command_env |= settings.variables(paths.scripts)
         self.place_mounts(plan, paths.work)
+
+    def meanwhile(self) -> None:
+        import_module("spwn_env.workspaces.sync.connection")
+
+    def inside_files(self) -> dict[str, str]:
+        session = self.session
+        return settings.for_commands(
+            session.repo, self.environment.git_settings, session.paths.scripts
+        )
 
     def created(self, plan: Plan) -> None:
         from spwn_env.workspaces.sync.connection import Connection
 
-        repo, root = self.session.repo, self.session.paths.root
-        with Shell(self.provider.transport) as shell:
-            for name, text in settings.for_commands(repo, repo.git_settings(), root).items():
-                shell.write(f"{root}/{name}", os.fsencode(text))
-        with Connection(self.provider) as connection:
+        with self.provider.shell() as shell, Connection(self.provider, shell=shell) as connection:
             connection.forget_lost_files()
             connection.sync()
 
@@ -51,7 +55,7 @@ class SyncWorkspace(Workspace):
         paths, transport = self.session.state.paths, self.provider.transport
         if seen.status != "running":
             return seen
-        with Shell(transport) as shell:
+        with self.provider.shell() as shell:
             made = paths and shell.run(f"[ ! -f {quote(paths.scripts)}/env.sh ] || echo yes")
         return seen if made else Observation("missing", f"is gone from {transport.name}")
 
