@@ -30,6 +30,7 @@ _INNERMOST_REFERENCE = r"\$(\w+)|\$\{(\w+)(?:(:?)([-+?])([^${}]*))?\}"
 _FREE_TEXT = ("environment", "command", "entrypoint", "test", "args", "labels", "content")
 _SHORTEST_SECRET = 6
 _MARK = r"SPWNENVMARK(\d+)X"
+_WORKTREE = "\0"  # which JSON never has
 _INSTALL = "Install Docker Compose 2.20 or later: https://docs.docker.com/compose/install/"
 
 
@@ -77,10 +78,15 @@ class Reader:
         self.withheld = {**env_files.values(self.builder.env_files), **host}
 
         asked = (self.paths, self.choice, self.profiles(), self.builder.env_files)
-        key = files.digest(repr((asked, self.texts, self.withheld)))
-        cached = files.cache_dir() / "compose" / f"{files.digest(*self.paths)}.json"
-        with suppress(OSError, ValueError, KeyError):
-            return json.loads(cached.read_bytes())[key]
+        worktree = self.builder.repo.worktree
+        inputs, spelled = json.dumps([asked, self.texts, self.withheld]), json.dumps(worktree)[1:-1]
+        # One reading serves the worktrees of a folder, unless a file could lead back into this one.
+        is_named = any(os.path.basename(worktree) in text for text in self.texts.values())
+        common = inputs if is_named else inputs.replace(spelled, _WORKTREE)
+        key = files.digest(os.path.dirname(worktree), common)
+        cached = files.cache_dir() / "compose" / f"{key}.json"
+        with suppress(OSError, ValueError):
+            return json.loads(cached.read_text().replace(_WORKTREE, spelled))
         try:
             model = self._read(host, ["*"], [])
         except Missing:  # perhaps for a service that is not wanted
@@ -89,7 +95,7 @@ class Reader:
             model = self._read(host, self.profiles(), names)
         if not self.builder.preview:  # starting Compose takes longer than all the rest of an `up`
             _forget_old(files.private_dir(cached.parent))
-            files.write_atomically(cached, json.dumps({key: model}))
+            files.write_atomically(cached, json.dumps(model).replace(spelled, _WORKTREE))
         return model
 
     def profiles(self) -> list[str]:
@@ -311,7 +317,7 @@ def _late(source: str) -> str:
 
 
 def _forget_old(cache: Path) -> None:
-    """There is an entry for each worktree, and worktrees come and go."""
+    """There is an entry for each state of the files."""
     for path in cache.iterdir():
         with suppress(FileNotFoundError):
             if path.stat().st_mtime < time.time() - 7 * 86400:

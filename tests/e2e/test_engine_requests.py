@@ -72,8 +72,6 @@ def test_a_cold_up_asks_what_the_golden_file_says(user, kind):
     names = {"ROOT": user.root, "CACHE": user.cache, "SESSION": session.folder}
     names |= {"NAME": session.name, "CLAUDE": lab.claude()}
     names |= {f"PORT_{name}": port for name, port in session.record.host_ports.items()}
-    if session.compose_file.exists():
-        text += describe({"request": "compose.json", "body": session.compose_file.read_text()})
     text = re.sub(r"\n  --config\n.*\n  --host\n.*", "", text)
     golden.check(f"engine-{kind}", golden.normalise(text, names))
 

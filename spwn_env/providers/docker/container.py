@@ -66,7 +66,7 @@ class ContainerSpec(msgspec.Struct):
         command = ["-c", script, "sh", *self.command]
 
         config = _api_settings(args, self.mounts)
-        if config and _command_adds_nothing(engine):
+        if config and command_adds_nothing(engine):
             labels = config.get("Labels", {}) | session.labels
             labels |= {RECORD_LABEL: self.record} if self.record else {}
             config |= {"Image": self.image, "Labels": labels}
@@ -269,7 +269,7 @@ def publish(config: dict[str, Any], outside: object, inside: object) -> None:
     bound.append({"HostIp": "127.0.0.1", "HostPort": str(outside)})
 
 
-def _command_adds_nothing(engine: Engine) -> bool:
+def command_adds_nothing(engine: Engine) -> bool:
     """It sets its config's proxies in each container, and a script in its place may do anything."""
     with suppress(OSError):
         if b'"proxies"' in Path(engine.endpoint.config_dir, "config.json").read_bytes().lower():

@@ -1,12 +1,14 @@
-"""A session's own copy of its Compose services, run by Compose from the recorded model."""
+"""A session's own copy of its Compose services, run from the recorded model."""
 
 import os
+import re
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,8 @@ from spwn_env.features import secrets
 from spwn_env.model.plan import Plan
 from spwn_env.model.session import Session
 from spwn_env.model.spec import JOB_LABEL, Spec
-from spwn_env.providers.docker import build, container, network, platform, volumes
-from spwn_env.providers.docker.engine import Engine
+from spwn_env.providers.docker import build, container, network, plain_services, platform, volumes
+from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.providers.mounts import is_of_vm
 from spwn_env.util import files, output, process
 
@@ -73,18 +75,18 @@ def start(engine: Engine, session: Session, plan: Plan) -> None:
         # Compose would replace a container that was made without the cap.
         if name not in before or _has_capped_log(before[name]):
             service.setdefault("logging", _LOGGING)
-    with _health_checks(engine, session):
-        if not (outcome := _compose_up(engine, session, project)).code:
-            _wait(engine, session, {each["State"]["StartedAt"] for each in before.values()})
-            return
-    for name, found in _containers(engine, session).items():
-        is_broken = _fault(found) in ("unhealthy", "stopped", "crashing")
-        if found["State"]["Status"] != "created" and is_broken:
-            raise _failure(engine, name, found)
-    raise SetupFailed(
-        f"The services did not start. Compose's output ends:\n{outcome.tail}",
-        "Fix the Compose file, then run `spwn-env up`.",
+    earlier, values = (
+        {each["State"]["StartedAt"] for each in before.values()},
+        _values(session, project),
     )
+    proof = None if before or session.record.fork else _proof(session, plan, values)
+    with _health_checks(engine, session):
+        if complaint := _up(engine, session, project, before, values):
+            raise _why_not_started(engine, session, complaint)
+        _wait(engine, session, None if proof and proof.exists() else earlier)
+    if proof and not any(each["RestartCount"] for each in _containers(engine, session).values()):
+        files.private_dir(proof.parent)
+        proof.touch()
 
 
 def require_running(engine: Engine, session: Session) -> None:
@@ -149,10 +151,10 @@ def _project(engine: Engine, session: Session, plan: Plan, own_id: str) -> dict[
             service["image"] = image["Id"]  # a name holds one platform at a time
         service["pull_policy"] = "never"
         service["labels"] |= labels
-        if plan.allow is not None and "network_mode" not in service:
-            service["dns"] = [network.NO_DNS]
         if name in spec.services.attached:
             service["network_mode"] = f"container:{own_id}"
+        if plan.allow is not None and "network_mode" not in service:
+            service["dns"] = [network.NO_DNS]
         for volume in _prepare_mounts(engine, session, name, service, image):
             project["volumes"][volume] = {"external": True}
     return project
@@ -181,21 +183,67 @@ def _prepare_mounts(
     return [mount["source"] for mount in mounts if mount["type"] == "volume"]
 
 
-def _compose_up(engine: Engine, session: Session, project: dict[str, Any]) -> process.Outcome:
-    known = secrets.known(session, session.spec)
-    text = msgspec.json.encode(project).decode().replace("$", "$$")
-    names = [name for name in session.spec.host_names if name in text]
-    for name in names:  # Compose fills these in, so the file holds no secret
-        text = text.replace(f"$${{localEnv:{name}}}", f"${{{name}}}")
-    path = session.compose_file
-    files.write_atomically(path, text)
+def _values(session: Session, project: dict[str, Any]) -> dict[str, str | None]:
+    """Of the host's variables that it uses. After a reboot, a pane lacks them."""
+    known, text = secrets.known(session, session.spec), msgspec.json.encode(project).decode()
+    return {name: known.get(name) for name in session.spec.host_names if name in text}
+
+
+def _proof(session: Session, plan: Plan, values: Mapping[str, str | None]) -> Path | None:
+    """A file that is there once services like these have started from nothing, and lasted."""
+    assert session.spec.services
+    if session.spec.services.host_files():  # which may have changed
+        return None
+    inputs = [plan.services, session.record.fingerprints, values]
+    return files.cache_dir() / "compose" / f"{files.digest(msgspec.json.encode(inputs))}.lasted"
+
+
+def _up(
+    engine: Engine,
+    session: Session,
+    project: dict[str, Any],
+    existing: Mapping[str, Any],
+    values: Mapping[str, str | None],
+) -> str:
+    """Returns what went wrong, if anything did."""
+    text = msgspec.json.encode(project).decode()
+    lacking = [name for name, value in values.items() if value is None and _late(name) in text]
+    if lacking:  # the old containers still have them
+        output.warn(f"{', '.join(lacking)} is not set here; a service that is made now lacks it.")
+    env = {name: value or "" for name, value in values.items()}
+    late = {_late(name): msgspec.json.encode(value)[1:-1].decode() for name, value in env.items()}
+    filled = re.sub(r"\$\{localEnv:\w+\}", lambda name: late.get(name[0], name[0]), text)
+    services = msgspec.json.decode(filled)["services"]
+    is_direct = container.command_adds_nothing(engine) and not engine.is_podman()
+    if is_direct and (wanted := plain_services.requests(session.name, services, existing)):
+        wait_for = partial(_wait, engine, session, None)
+        try:
+            plain_services.up(engine, wanted, services, existing, wait_for, recreate=not lacking)
+        except EngineError as error:
+            return error.cause
+        return ""
+
+    text = text.replace("$", "$$")
+    for name in env:  # Compose fills these in, so the file holds no secret
+        text = text.replace(f"${_late(name)}", f"${{{name}}}")
+    files.write_atomically(path := session.compose_file, text)
     words = ["compose", f"--project-name={session.name}", f"--file={path}", "--ansi=never"]
     words += [f"--env-file={os.devnull}", "up", "--detach", "--no-build"]
-    # After a reboot, a pane lacks the host's values, and the old containers still have them.
-    if lacking := [name for name in names if name not in known and f"${{{name}}}" in text]:
-        output.warn(f"{', '.join(lacking)} is not set here; a service that is made now lacks it.")
-        words.append("--no-recreate")
-    return engine.stream(words, session.log, env={name: known.get(name, "") for name in names})
+    outcome = engine.stream([*words, *["--no-recreate"] * bool(lacking)], session.log, env=env)
+    return f"Compose's output ends:\n{outcome.tail}" if outcome.code else ""
+
+
+def _late(name: str) -> str:
+    return f"${{localEnv:{name}}}"
+
+
+def _why_not_started(engine: Engine, session: Session, complaint: str) -> SetupFailed:
+    for name, found in _containers(engine, session).items():
+        is_broken = _fault(found) in ("unhealthy", "stopped", "crashing")
+        if found["State"]["Status"] != "created" and is_broken:
+            return _failure(engine, name, found)
+    remedy = "Fix the Compose file, then run `spwn-env up`."
+    return SetupFailed(f"The services did not start. {complaint}", remedy)
 
 
 def _containers(engine: Engine, session: Session) -> dict[str, Any]:
@@ -252,24 +300,27 @@ def _is_stranded(session: Session, found: Any, own: Any) -> bool:
     )
 
 
-def _wait(engine: Engine, session: Session, earlier: set[str]) -> None:
-    """`earlier` has the start times of runs that need not show that they last."""
+def _wait(
+    engine: Engine, session: Session, earlier: set[str] | None, only: Collection[str] = ()
+) -> None:
+    """`earlier`: the start times of runs that need not show that they last, or None for all."""
     began = time.monotonic()
     while True:
         waited, is_ready = time.monotonic() - began, True
         for name, found in _containers(engine, session).items():
             state, fault = found["State"], _fault(found)
-            if state["Status"] == "exited" and state["ExitCode"] == 0:
+            has_finished = state["Status"] == "exited" and state["ExitCode"] == 0
+            if has_finished or (only and name not in only):
                 continue
             may_recover = fault in ("starting", "crashing") and not _has_given_out(found)
             if fault and not (may_recover and waited < _PATIENCE):
                 raise _failure(engine, name, found)
             is_unproven = not (state.get("Health") or {}).get("Status")
-            is_young = waited < _SETTLED and state["StartedAt"] not in earlier
-            is_ready &= not (fault or (is_unproven and is_young))
+            is_young = earlier is not None and state["StartedAt"] not in earlier
+            is_ready &= not (fault or (is_unproven and is_young and waited < _SETTLED))
         if is_ready:
             return
-        time.sleep(0.1)
+        time.sleep(min(0.03 + waited / 20, 0.3))
 
 
 @contextmanager
