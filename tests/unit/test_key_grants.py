@@ -40,6 +40,15 @@ def test_this_repos_issues_can_be_read_searched_and_changed():
     assert check(closing, i={"issueId": "team/project#1"}) == "mutation closeIssue"
 
 
+def test_assignees_reviewers_labels_and_linked_issues_can_be_named():
+    people = (
+        'user(login: "bob") { id login } organization(login: "Team") { team(slug: "x") { id } }'
+    )
+    assert check(f'{{ {people} {REPO} {{ label(name: "bug") {{ id }} }} }}')
+    brief = "{ number title repository { nameWithOwner } }"
+    assert check(f"{{ {REPO} {{ issue {{ parent {brief} subIssues {{ nodes {brief} }} }} }} }}")
+
+
 @pytest.mark.parametrize(
     "query",
     [
@@ -48,6 +57,10 @@ def test_this_repos_issues_can_be_read_searched_and_changed():
         f'{{ {REPO} {{ owner {{ repository(name: "private") {{ id }} }} }} }}',
         f"{{ {REPO} {{ parent {{ ...f }} }} }} fragment f on Repository {{ issues {{ x }} }}",
         f"{{ {REPO} {{ tempCloneToken }} }}",
+        f"{{ {REPO} {{ issue {{ blockedBy {{ nodes {{ body }} }} }} }} }}",
+        f"{{ {REPO} {{ issue {{ subIssues {{ nodes {{ comments {{ totalCount }} }} }} }} }} }}",
+        '{ user(login: "me") { repositories { nodes { id } } } }',
+        '{ organization(login: "another") { teams { nodes { slug } } } }',
         '{ node(id: "team/private#1") { id } }',
         '{ search(type: ISSUE, query: "repo:team/project OR secret") { issueCount } }',
         'mutation { addComment(input: {subjectId: "team/private#1"}) { clientMutationId } }',

@@ -51,8 +51,17 @@ _OF_THE_REPO = frozenset(
         *("refs", "object", "milestones", "releases", "release", "latestRelease"),
         *("assignableUsers", "suggestedActors", "issueTemplates", "pullRequestTemplates"),
         *("projects", "projectsV2", "branchProtectionRules", "languages", "watchers"),
+        "label",
     )
 )
+# These may lead to another repo, or its issue, which may be private: only names and plain facts.
+_OTHER_REPOS = (
+    *("parent", "headRepository", "repository", "subIssues", "blockedBy", "blocking"),
+    *("closingIssuesReferences", "closedByPullRequestsReferences"),
+)
+_ONLY_NAMES = frozenset(("owner", "defaultBranchRef", "parent", "repository", "nodes", "pageInfo"))
+# All that gh asks of a user or a team, to make it an assignee or a reviewer.
+_OF_PEOPLE = re.compile("id|login|slug|teams?|nodes|pageInfo|hasNextPage|endCursor")
 # These lead to no other repo's content.
 _ANYWHERE = frozenset(
     (
@@ -63,17 +72,14 @@ _ANYWHERE = frozenset(
         *("commits", "commit", "mergeCommit", "potentialMergeCommit", "files"),
         *("statusCheckRollup", "contexts", "checkRunCountsByState"),
         *("statusContextCountsByState", "checkSuite", "workflowRun", "workflow"),
-        *("autoMergeRequest", "headRepository", "headRepositoryOwner", "baseRef"),
-        *("branchProtectionRule", "repository", "parent", "defaultBranchRef"),
+        *("autoMergeRequest", "headRepositoryOwner", "baseRef"),
+        *("branchProtectionRule", "defaultBranchRef", "fieldValueByName", "subIssuesSummary"),
         *("organization", "projectCards", "projectItems", "project", "column"),
-        *("fieldValueByName", "closingIssuesReferences", "closedByPullRequestsReferences"),
         *("licenseInfo", "primaryLanguage", "repositoryTopics", "topic", "issueType"),
         *("commentEdge", "compare", "fields", "enumValues", "thread", "pullRequestReview"),
+        *_OTHER_REPOS,
     )
 )
-# Of a parent or a fork, which may be private, only the names and plain facts can be read.
-_OTHER_REPOS = ("parent", "headRepository", "repository")
-_ONLY_NAMES = frozenset(("owner", "defaultBranchRef", "parent"))
 
 
 def check_rest(method: str, target: str, repos: Collection[str]) -> None:
@@ -119,6 +125,11 @@ def _check_query(field: Field, repos: Collection[str], owner_of: Callable[[str],
         _need_ours(owner_of(str(given.get("id"))), repos)
     elif field.name == "search" and str(given.get("type")).startswith("ISSUE"):
         _check_search(str(given.get("query")), repos)
+    elif field.name in ("user", "organization") and _only_identifies(field):
+        owners = (repo.partition("/")[0] for repo in repos)
+        if field.name == "organization" and str(given.get("login")).lower() not in owners:
+            raise Refused(f"A session may ask only for the teams of this repo's owner. {_WHAT}")
+        return None
     elif field.name not in ("viewer", "rateLimit", "__type", "__typename"):
         raise Refused(f"A session may not ask for `{field.name}`. {_WHAT}")
     elif field.name == "viewer":
@@ -126,6 +137,10 @@ def _check_query(field: Field, repos: Collection[str], owner_of: Callable[[str],
     return _check_fields(
         field, _ANYWHERE | _OF_THE_REPO if field.name == "repository" else _ANYWHERE
     )
+
+
+def _only_identifies(field: Field) -> bool:
+    return all(_OF_PEOPLE.fullmatch(each.name) and _only_identifies(each) for each in field.fields)
 
 
 def _check_mutation(field: Field, repos: Collection[str], owner_of: Callable[[str], str]) -> None:
@@ -141,7 +156,8 @@ def _check_fields(field: Field, allowed: frozenset[str]) -> None:
         # With a name, `repository` and `organization` are any of an owner's.
         is_chosen = inner.name in ("repository", "organization", "project") and inner.arguments
         is_token = inner.name.lower().endswith("token")
-        if is_chosen or is_token or (inner.fields and inner.name not in allowed):
+        is_foreign_text = allowed is _ONLY_NAMES and inner.name.startswith("body")
+        if is_chosen or is_token or is_foreign_text or (inner.fields and inner.name not in allowed):
             raise Refused(f"A session may not ask for `{inner.name}` of `{field.name}`. {_WHAT}")
         is_elsewhere = inner.name in _OTHER_REPOS or allowed is _ONLY_NAMES
         _check_fields(inner, _ONLY_NAMES if is_elsewhere else _ANYWHERE)
