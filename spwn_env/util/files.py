@@ -134,6 +134,8 @@ def named_lock(name: str, *, wait: bool = True) -> Iterator[None]:
 
 def remove_tree(path: Path) -> None:
     """Remove a folder of ours, read-only subfolders too (Go's module cache has them)."""
+    if not os.path.lexists(path):
+        return
     import shutil
 
     shutil.rmtree(path, ignore_errors=True)
