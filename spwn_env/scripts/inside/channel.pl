@@ -14,7 +14,11 @@ my (%flows, @doors, %waiting, %is_ours, %addresses, $hint, $found);
 
 $SIG{PIPE} = 'IGNORE';
 $SIG{$_} = \&leave for qw(HUP INT TERM);
-for (\*STDIN, \*STDOUT) { binmode $_; fcntl($_, F_SETFL, O_NONBLOCK) }
+for (\*STDIN, \*STDOUT) {
+    binmode $_;
+    fcntl($_, F_SETFL, O_NONBLOCK);
+    fcntl($_, 1031, $CHUNK) if $^O eq 'linux';    # F_SETPIPE_SZ: fewer turns, which a busy machine makes slow
+}
 chdir '/';
 
 while (1) {
