@@ -125,6 +125,7 @@ def world(request, shared_cache):
         user.git(repo, "branch", "unpublished")
         user.git(repo, "remote", "add", "mirror", f"https://me:p@{TOKEN}@mirror.test/project.git")
         user.git(repo, "config", "http.https://mirror.test.extraHeader", f"Private: {TOKEN}")
+        user.git(repo, "config", "push.pushOption", "ci.skip")
         other = user.root / "colleague"
         user.git(user.root, "clone", f"{forge.url}/team/project.git", other)
         session = Spwn(user).create(repo)

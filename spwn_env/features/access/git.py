@@ -49,11 +49,12 @@ class Git(Grant):
         names = dict.fromkeys(each.name for each in git_remotes.of_repo(repo))
         remotes = "".join(f"[remote {_quoted(name)}]\n\tvcs = spwn\n" for name in names)
         lfs = "[lfs]\n\tstandalonetransferagent = spwn\n\tlocksverify = false\n"
+        no_options = "[push]\n\tpushOption =\n"  # we take none, so the user's would fail each push
         signs = ""
         if self._may_push:
             signs = signing.config_inside(repo.git_config(), _quoted(self.inside.file("git/sign")))
         return {
-            "gitconfig-access": remotes + lfs + signs,
+            "gitconfig-access": remotes + lfs + no_options + signs,
             "gitconfig-signing": signs,
             "bin/git-remote-spwn": f'#!/bin/sh\nexec {stub} connect "$@"\n',
             "git/sign": f'#!/bin/sh\n[ "$2" != -bsau ] || exec {stub} sign\nexec gpg "$@"\n',
