@@ -2,6 +2,7 @@
 # As much of a Mac as Linux can be; see docs/macos.md. Both halves live in mount namespaces, and
 # end with their processes.
 #   The computer: a root laid out as macOS is, which the tests' user enters as 501:20.
+#     Its $LAB/Volumes is a disk that ignores case.
 #   Its VM: the lab's engine, which sees $LAB/Users through FUSE, and nothing of $LAB/Volumes.
 packages="libarchive-tools original-awk python3-pyfuse3 util-linux"
 needs=docker
@@ -16,9 +17,10 @@ start() {
   [ -c /dev/fuse ] || unavailable "this machine has no /dev/fuse"
   setpriv --reuid "$TEST_USER" --regid 100 --clear-groups unshare --user --mount true ||
     unavailable "this machine allows no unprivileged user namespaces"
-  local folder computer source=$LAB_SOURCE/parts/mac
+  local folder disk computer source=$LAB_SOURCE/parts/mac
   end_server "$RUN/computer.server"
   end_server "$RUN/share.server"
+  end_server "$RUN/disk.server"
   for folder in "$LAB"/{Users,Volumes}; do
     while in_engine umount --lazy "$folder" 2>/dev/null; do :; done
     install -d -o "$TEST_USER" -g 100 "$folder"
@@ -26,11 +28,16 @@ start() {
 
   in_engine mount -t tmpfs -o size=1m unshared "$LAB/Volumes"
   serve share nsenter --mount --target "$(pid_of "$LAB/run/docker/dockerd")" \
-    /usr/bin/python3 -B "$source/share.py" "$LAB/Users"
+    /usr/bin/python3 -B "$source/share.py" "$LAB/Users" 501 20
   wait_until in_engine grep -q " $LAB/Users fuse" /proc/mounts
 
-  serve computer unshare --mount --propagation private bash "$source/root.sh" \
-    "$PART/root" "$LAB" "$TEST_USER"
+  serve disk unshare --mount --propagation private \
+    /usr/bin/python3 -B "$source/share.py" "$LAB/Volumes" "$(id -u "$TEST_USER")" 100
+  disk=$(pid_of "$RUN/disk")
+  wait_until grep -q " $LAB/Volumes fuse" "/proc/$disk/mounts"
+
+  serve computer nsenter --mount --target "$disk" unshare --mount --propagation private \
+    bash "$source/root.sh" "$PART/root" "$LAB" "$TEST_USER"
   computer=$(pid_of "$RUN/computer")
   wait_until is_waiting "$computer"
   rm "/proc/$computer/root/proc" # it was there for making the user namespace

@@ -16,6 +16,7 @@ ln -s private/etc etc
 [ -e tmp ] || ln -s private/tmp tmp
 for name in bin sbin lib lib64; do ln -s "usr/$name" "$name"; done
 mount --bind "$lab" ".$lab"
+mount --bind "$lab/Volumes" ".$lab/Volumes"
 mount -t overlay -o lowerdir=/usr,upperdir=private/.changes,workdir=private/.work usr usr
 mount -t tmpfs -o mode=755 local usr/local
 

@@ -1,6 +1,6 @@
-"""Usage: share.py FOLDER, as root. Covers FOLDER with a view of itself, as a Mac's VM has one.
+"""Usage: share.py FOLDER UID GID, as root. Covers FOLDER with a view of itself, as a Mac's VM has.
 
-It ignores case, all files are 501:20's, and the kernel may remember what it has seen. Below a
+It ignores case, all files have that owner, and the kernel may remember what it has seen. Below a
 folder whose name starts with `stale`, that is for an hour, Docker Desktop's worst case.
 """
 
@@ -46,8 +46,9 @@ def request(method):
 class Share(pyfuse3.Operations):
     supports_dot_lookup = False
 
-    def __init__(self, folder):
+    def __init__(self, folder, owner):
         super().__init__()
+        self.owner = owner
         self.nodes = {pyfuse3.ROOT_INODE: Node(os.open(folder, os.O_PATH), lookups=1)}
         self.listings, self.opened = {}, 0
 
@@ -63,7 +64,7 @@ class Share(pyfuse3.Operations):
         found = os.fstat(node.handle)
         for name in COPIED:
             setattr(entry, f"st_{name}", getattr(found, f"st_{name}"))
-        entry.st_ino, entry.st_uid, entry.st_gid = inode, 501, 20
+        entry.st_ino, entry.st_uid, entry.st_gid = inode, *self.owner
         seconds = HOUR if node.is_stale else 0
         entry.entry_timeout = entry.attr_timeout = seconds
         return entry
@@ -204,11 +205,11 @@ class Share(pyfuse3.Operations):
         return answer
 
 
-def main(folder):
+def main(folder, uid, gid):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     owner = os.stat(folder)
-    pyfuse3.init(Share(folder), folder, {"allow_other", "fsname=share"})
+    pyfuse3.init(Share(folder, (int(uid), int(gid))), folder, {"allow_other", "fsname=share"})
     os.umask(0)
     os.setgid(owner.st_gid)
     os.setuid(owner.st_uid)
@@ -216,4 +217,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])
