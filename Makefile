@@ -9,13 +9,16 @@ SPREAD = --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 QUICK = $(addprefix tests/e2e/test_,conformance.py spwn.py transcripts.py docker_git.py) \
 	-k 'not conformance or (docker and not ssh)'
 
-.PHONY: test test-all quick unit lint format demo bench soak differential
+.PHONY: test test-all test-vm quick unit lint format demo bench soak differential
 
 test:
 	$(RUN) run pytest $(or $(ARGS),$(SPREAD) -m 'not extended')
 
 test-all:
-	$(RUN) run pytest $(SPREAD)
+	LAB_PARTS="all chromium" $(RUN) run pytest $(SPREAD)
+
+test-vm:
+	LAB_PARTS="vm plugins" $(RUN) run pytest tests/e2e/test_vm.py --verbose $(ARGS)
 
 quick:
 	LAB_PARTS="busybox debian plugins programs" $(RUN) run pytest $(QUICK) $(or $(ARGS),$(SPREAD))

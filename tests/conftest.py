@@ -6,6 +6,7 @@ from tests.extended import is_extended
 
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.fixtures"]
+collect_ignore = ["e2e/test_vm.py"]  # `make test-vm` names it
 
 # These start first, so that no worker is left alone with a long group at the end.
 SLOW = (

@@ -20,22 +20,24 @@ secrets.forget(Session.named(sys.argv[1]))
 
 
 def folder(place, prefix="lab-"):
-    """A new one in "Users", which is shared with the engine, or in "Volumes", which is not."""
+    """A new one in "Users", which is shared with the engine, or in "Volumes", which is not.
+    To the user's programs, "Volumes" ignores case."""
     lab.need("mac")
     return Path(tempfile.mkdtemp(prefix=prefix, dir=Path(os.environ["LAB"], place)))
 
 
 class MacUser(User):
-    """With `stale`, the engine remembers the names and sizes of the user's files for an hour."""
+    """With `stale`, the engine remembers the names and sizes of the user's files for an hour.
+    `socket` is where the product keeps the engine's, which by default makes it Docker Desktop."""
 
-    def __init__(self, *, stale=False):
+    def __init__(self, *, stale=False, socket=".docker/run/docker.sock"):
         super().__init__(root=None if IS_REAL else folder("Users", "stale" if stale else "lab-"))
         self.env["PATH"] = f"{self.bin}:{FINDERS_PATH}"
         if IS_REAL:
             return
         del self.env["DOCKER_HOST"]
-        (self.home / ".docker/run").mkdir()
-        (self.home / ".docker/run/docker.sock").symlink_to(lab.endpoint().removeprefix("unix://"))
+        (self.home / socket).parent.mkdir(parents=True)
+        (self.home / socket).symlink_to(lab.endpoint().removeprefix("unix://"))
         self._computer = Path(os.environ["LAB"], "run/mac/computer.pid").read_text().strip()
         self.owner = self.run(sys.executable, "-c", _OWNER).stdout.strip()  # the uid is part of it
 
