@@ -108,13 +108,24 @@ add_listed() {
   done' "$work" | snapshots update-index --add --replace -z --stdin || :
 } 2>/dev/null
 
+# A disk that ignores case still finds README after it became Readme, so git would keep that name.
+# This drops each name that has two spellings, and `add` then takes the disk's.
+drop_old_spellings() {
+  [ -e "$work/.GIT" ] || return 0
+  snapshots -c core.ignoreCase=false ls-files --cached --others --exclude-standard 2>/dev/null |
+    awk '{ key = tolower($0); if (key in first) print first[key] "\n" $0; else first[key] = $0 }' |
+    snapshots update-index --force-remove --stdin
+}
+
 snapshot() {
   take_turn
   [ ! -s "$store/forced" ] || add_listed cat "$store/forced"
-  changes=$(snapshots status --porcelain --no-renames --ignore-submodules=dirty -unormal \
-    2>"$store/warnings") || changes=unknown # a file shrank as it was read, or `add` will say
+  changes=$(snapshots -c core.ignoreCase=false status --porcelain --no-renames -unormal \
+    --ignore-submodules=dirty 2>"$store/warnings") ||
+    changes=unknown # a file shrank as it was read, or `add` will say
   if [ -n "$changes" ] || ! { read -r tree <"$store/tree"; } 2>/dev/null; then
     failures=0
+    drop_old_spellings
     add_everything
     tree=$(snapshots write-tree)
     remember "$tree"
