@@ -23,6 +23,7 @@ SETTINGS = {
     "runArgs": Setting("use", lambda spec: spec.run_args),
     "overrideCommand": Setting("use", lambda spec: spec.entrypoints or not spec.override_command),
     "user": Setting("set", lambda spec: spec.user),
+    "platform": Setting("choose a", lambda spec: spec.platform),
     "mounts": Setting("use", lambda spec: any(each.kind == "bind" for each in spec.mounts)),
     "volumes": Setting("mount", lambda spec: any(each.kind != "bind" for each in spec.mounts)),
     "ports": Setting("forward", lambda spec: spec.ports or (spec.services and spec.services.ports)),
@@ -59,7 +60,7 @@ _DOCKER = 'Take it out, or use provider = "docker".'
 _LOCAL = 'Take it out, or set provider = "local".'
 PUSH = 'Build the image, push it where the cluster can pull it, and set image = "…".'
 _OF_CONTAINERS = ("image", "dockerfile", "features", "runArgs", "overrideCommand", "user")
-_OF_AN_ENGINE = (*_OF_CONTAINERS, "volumes", "services", "setup.inputs")
+_OF_AN_ENGINE = (*_OF_CONTAINERS, "platform", "volumes", "services", "setup.inputs")
 _LIMITS = ("network.allow", "limits.memory", "limits.cpus")
 
 _docker = Support("docker.provider:DockerProvider", (), {"local.sandbox": _LOCAL}, ssh="optional")

@@ -71,3 +71,11 @@ def test_the_platform_reaches_the_pull_the_session_and_its_services(user, spwn, 
     assert processors(user, session) == ["ppc64le", "s390x"]
     again = session.fire("session-created").check().output
     assert "pulling" not in again and "new environment" not in again
+
+
+def test_the_platform_reaches_a_build(user, spwn, image):
+    lab.need("plugins")
+    config = {"dockerfile": "Dockerfile", "platform": "linux/s390x"}
+    dockerfile = f"FROM {image}\nARG TARGETARCH\nENV BUILT_FOR=$TARGETARCH\n"
+    session = spwn.create(user.repo(config, {"Dockerfile": dockerfile}, approve=True))
+    assert (processors(user, session), session.sh("echo $BUILT_FOR")) == (["s390x"], "s390x")
