@@ -49,7 +49,7 @@ def _advice(root: Path) -> list[str]:
 
     with suppress(SpwnEnvError):
         spec = config.load(find_repo(root), preview=True).spec
-        found = support.load(support.of(spec)).advise(spec)
+        found = (f for f in support.load(support.of(spec)).advise(spec) if f.status != "ok")
         return [line for each in found for line in ("", each.message, each.remedy or "")]
     return []
 

@@ -101,6 +101,7 @@ class State(Struct):
     ports_work: bool = field(default=False, name="routes work")
     relay: str | None = None  # the program inside that leads them to localhost
     loopback_closed: str = ""  # the start time of the container whose way to the host we closed
+    loopback_problem: str = ""  # why that failed
 
     paths: RemotePaths | None = field(default=None, name="site")
     folders: list[int] = []  # the inodes of the bound worktree and of our own mounted folders

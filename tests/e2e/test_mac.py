@@ -68,7 +68,7 @@ def test_a_first_session(user, spwn, image, unshared):
     (repo / "node_modules/esbuild/bin").mkdir(parents=True)
     (repo / "node_modules/esbuild/bin/esbuild").write_bytes(MACH_O)
     said = user.spwn_env("init", cwd=repo).stdout
-    assert "/login" in said and 'workspace = "sync"' in said
+    assert "/login" in said and 'workspace = "sync"' in said and "loopback" not in said
 
     session = spwn.create(repo)
     assert "node_modules was installed for macOS" in session.created.output
@@ -136,6 +136,8 @@ def test_a_session_starts_with_a_warning_where_the_loopback_cannot_be_closed(use
     assert "can reach this computer's loopback" in session.created.output
     assert ("takes perl" in session.created.output) == (perl == "absent")
     assert session.run("true").stderr == ""
+    found = user.spwn_env("doctor", cwd=session.project, check=False).stdout
+    assert f"Session {session.id} can reach" in found
 
 
 def test_a_folder_that_is_not_shared_is_named_with_the_products_remedy(user, spwn, image, unshared):
@@ -150,6 +152,20 @@ def test_a_folder_that_is_not_shared_is_named_with_the_products_remedy(user, spw
     repo = user.repo({"image": image})
     assert "set XDG_STATE_HOME" in user.spwn_env("up", cwd=repo, env=env, check=False).stderr
     user.spwn_env("down", cwd=repo, env=env)
+
+
+def test_a_change_of_case_is_synced_with_a_disk_that_ignores_it(user, spwn, image, unshared):
+    contents = {"src/code": "", "notes": ""}
+    repo = user.repo({"image": image, "workspace": "sync"}, contents, name=unshared / "project")
+    assert user.git(repo, "config", "core.ignorecase") == "true"
+    session = spwn.create(repo)
+    session.sh("git mv README.md Readme.md && git mv src Src && git commit -qm Rename")
+    user.git(session.worktree, "mv", "notes", "draft")  # Linux would skip a rename to the same file
+    user.git(session.worktree, "mv", "draft", "Notes")
+    names, changes = ["Notes", "Readme.md", "Src"], ["R", "notes", "->", "Notes"]
+    assert session.sh("LC_ALL=C ls; git status --short").split() == names + changes
+    assert sorted(path.name for path in session.worktree.glob("[!.]*")) == names
+    assert user.git(session.worktree, "status", "--short").split() == changes
 
 
 def test_the_local_provider_ends_orphans_whose_variables_it_cannot_read(user, spwn):

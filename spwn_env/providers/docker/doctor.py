@@ -11,10 +11,11 @@ import msgspec
 from spwn_env.errors import SpwnEnvError
 from spwn_env.model.finding import Finding, failed
 from spwn_env.model.repo import Repo, find_repo
+from spwn_env.model.session import loaded_sessions
 from spwn_env.model.spec import Spec
 from spwn_env.model.system import Vm
 from spwn_env.providers import mounts, support
-from spwn_env.providers.docker import endpoint, platform, snapshots, vm, vm_advice
+from spwn_env.providers.docker import endpoint, host_loopback, platform, snapshots, vm, vm_advice
 from spwn_env.providers.docker.container import CACHE_LABEL
 from spwn_env.providers.docker.engine import Engine
 from spwn_env.transports import ssh
@@ -37,6 +38,10 @@ def diagnose(spec: Spec) -> Iterator[Finding]:
     if product := _vm_of(engine):
         yield from _shared_folders(product, engine, spec)
     yield from advise(spec)
+    for session in loaded_sessions() if product else ():
+        if session.state.loopback_problem:
+            message = host_loopback.problem(session)
+            yield Finding("network", "warning", message, host_loopback.REMEDY)
     wanted = platform.of_session(spec)
     if not spec.image:
         yield Finding("image", "ok", "It is built when a session needs it.")

@@ -14,12 +14,14 @@ from spwn_env import scripts
 from spwn_env.errors import FAILURES, UsageError, explain
 from spwn_env.features import secrets
 from spwn_env.model.record import Image
+from spwn_env.model.session import Session
 from spwn_env.model.spec import Spec
 from spwn_env.model.system import Vm
 from spwn_env.providers.docker.container import Container
 from spwn_env.util import output
 
 NAME = "host.docker.internal"
+REMEDY = "For an unattended agent, set `[network] allow`, which leaves only the listed names."
 # Further names, and the usual addresses: a config can change what a name leads to.
 _WAYS = {
     "Docker Desktop": ("gateway.docker.internal", "192.168.65.1", "192.168.65.254"),
@@ -47,17 +49,22 @@ def close(own: Container, vm: Vm, image: Callable[[], Image]) -> None:
     started = found["State"]["StartedAt"] if found else ""
     if started == session.state.loopback_closed:
         return
+    session.state.loopback_problem = ""
     try:
         if found:
             _add_rules(own, vm, image(), found["HostConfig"]["PortBindings"] or ())
     except FAILURES as error:
-        output.warn(
-            f"The session can reach this computer's loopback at {NAME}, and so spwn's API. "
-            f"Closing that failed. {explain(error).cause}\n"
-            "For an unattended agent, set `[network] allow`."
-        )
+        session.state.loopback_problem = explain(error).cause
+        output.warn(f"{problem(session)}\n{REMEDY}")
     session.state.loopback_closed = started
     session.save()
+
+
+def problem(session: Session) -> str:
+    return (
+        f"Session {session.id} can reach this computer's loopback at {NAME}, and so spwn's API. "
+        f"Closing that failed. {session.state.loopback_problem}"
+    )
 
 
 def _add_rules(own: Container, vm: Vm, image: Image, published: Iterable[str]) -> None:

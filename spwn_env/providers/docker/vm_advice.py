@@ -38,13 +38,12 @@ def _loopback(vm: Vm, network: str, spec: Spec) -> Finding:
         f"{vm.name} leads {host_loopback.NAME} to this computer's loopback, where spwn's API opens "
         "terminals with no login."
     )
-    remedy = "For an unattended agent, set `[network] allow`, which leaves only the listed names."
     if network == "shared":
         gap = "With that `--network`, it cannot be closed to the session."
-        return Finding("network", "warning", f"{way}\n{gap}", remedy)
+        return Finding("network", "warning", f"{way}\n{gap}", host_loopback.REMEDY)
     if spec.service_models:
         gap = "`up` closes it to the session, but not to its services, which the session controls."
-        return Finding("network", "warning", f"{way}\n{gap}", remedy)
+        return Finding("network", "warning", f"{way}\n{gap}", host_loopback.REMEDY)
     return Finding("network", "ok", f"{way}\n`up` closes it to the session, or says why it cannot.")
 
 
