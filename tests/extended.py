@@ -8,7 +8,7 @@ import re
 
 _PATTERNS = (
     r"test_conformance\.py::.*\[(docker_ssh|podman)\]",
-    r"test_conformance\.py::TestFeatures::.*\[(mac|mac_sync|kubernetes)\]",
+    r"test_conformance\.py::TestFeatures::.*\[kubernetes\]",
     r"test_agent_conformance\.py::.*\[(docker_sync-(codex|gemini)|ssh-|docker-opencode)",
     r"test_(git_tools|git_checkouts|nothing_lost|agent_set_up|spwn)\.py::.*\bsync\b",
     r"test_access\.py::(.*\[kubernetes\]|test_another_agent)",
