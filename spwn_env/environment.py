@@ -252,7 +252,8 @@ class Environment:
                 raise Lost(f"it {seen.why}", "Try again.")
             self._install()
             self.session.save()
-        self.refresh()
+        if self.refresh().needs_restart and not restart:  # a paused one has kept its dead mounts
+            self.start(restart=True)
 
     def stop(self) -> None:
         if not self.provider.can_stop:

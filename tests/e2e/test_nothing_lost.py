@@ -154,11 +154,14 @@ def test_a_stopped_container_starts_though_its_sources_are_gone(user, spwn, imag
     assert not (user.root / "data").exists() and not versions[0].is_symlink()
 
 
-def test_outputs_come_back_after_the_cache_was_deleted(new_user, image):
+@pytest.mark.parametrize("is_paused", [False, True])
+def test_outputs_come_back_after_the_cache_was_deleted(new_user, image, is_paused):
     setup = {"run": "echo made >deps/file", "inputs": ["lock"], "outputs": ["deps"]}
     repo = new_user.repo({"image": image, "setup": setup}, {"lock": "", ".gitignore": "deps"})
     new_user.spwn_env("exec", "sh", "-c", "touch ~/kept deps/mine", cwd=repo)
     shutil.rmtree(new_user.cache)
+    if is_paused:
+        lab.docker("pause", *new_user.objects("container"))
     for _ in range(2):
         listed = new_user.spwn_env("exec", "sh", "-c", "ls ~; ls deps", cwd=repo)
         assert listed.stdout.split() == ["kept", "file", "mine"]
