@@ -1,8 +1,10 @@
 """A fork: a new session that starts as a copy of another's environment, its parent's."""
 
 import os
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 
 from spwn_env.environment import Feature
@@ -26,7 +28,8 @@ class Fork(Feature):
         if not self.provider.can_fork:
             self._say_what_it_lacks(f"the {self.spec.provider} provider cannot copy a session")
             return
-        with self._reading_parent():
+        with ExitStack() as stack:
+            stack.enter_context(self._reading_parent())
             if why := self._why_apart():
                 self._say_what_it_lacks(why)
                 return
@@ -40,6 +43,25 @@ class Fork(Feature):
             self._copier.begin(with_container=is_alike)
             self.environment.is_copy = is_alike
             record.done += self._steps_done() if is_alike else ()
+            self._carry_on(self._copier, stack.pop_all())
+
+    def _carry_on(self, copier: Copier, reading: ExitStack) -> None:
+        """In a thread that ends by itself, whatever becomes of the environment."""
+        self._carried_on: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                with reading:
+                    copier.carry_on()
+                self._carried_on.set_result(None)
+            except BaseException as failure:
+                self._carried_on.set_exception(failure)
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def created(self, plan: Plan) -> None:
+        if self._copier:
+            self._carried_on.result()
 
     def filled(self, plan: Plan) -> None:
         if self._copier:

@@ -8,7 +8,8 @@ from pathlib import Path
 from spwn_env.features import setup_files
 from spwn_env.model import protected
 from spwn_env.model.repo import Repo
-from spwn_env.util import files, globs, process
+from spwn_env.util import files, globs
+from spwn_env.util.git import Git
 
 LIST = ("--others", "--ignored", "--exclude-standard", "--directory")  # for `git ls-files`
 
@@ -28,7 +29,7 @@ class IgnoredFiles:
         """From what git lists in the parent, the outermost names that the fork ignores too. Its
         rules may differ, and the host would commit whatever they do not cover."""
         if (key := tuple(listed)) not in self._chosen:
-            ignored = self._ignored_here(listed) if listed else set()
+            ignored = self._ignored_here(listed)
             # A virtualenv, for one, brings its own rule.
             ignored |= {n[: -len(".gitignore")] for n in listed if n.endswith("/.gitignore")} & {
                 *listed
@@ -64,12 +65,8 @@ class IgnoredFiles:
         return not (holds_more or self._protected.protects(name))
 
     def _ignored_here(self, names: list[str]) -> set[str]:
-        own, git = self._own, process.require("git", "Install git.")
-        argv = [git, f"--git-dir={own.git_dir}", "--work-tree=.", "-c", "core.fsmonitor="]
-        argv += ["check-ignore", "--no-index", "-z", "--stdin"]
-        asked = "".join(f"./{name}\0" for name in names if self._is_reached(name))
-        found = process.run(argv, input=os.fsencode(asked), cwd=own.worktree, timeout=300).stdout
-        return {name.removeprefix("./") for name in os.fsdecode(found).split("\0")[:-1]}
+        git = Git.of_user(self._own.git_dir, self._own.worktree, {})
+        return set(git.ignored(filter(self._is_reached, names), even_tracked=True))
 
     @cached_property
     def _tracked(self) -> set[str]:

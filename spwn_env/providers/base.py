@@ -66,6 +66,10 @@ class Copier(ABC):
         """Before `create`: copy what it and its services need from their first moment."""
 
     @abstractmethod
+    def carry_on(self) -> None:
+        """Beside `create`, in another thread: end what `begin` has left under way."""
+
+    @abstractmethod
     def finish(self) -> None:
         """It runs: fill what was made with it."""
 

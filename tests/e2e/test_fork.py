@@ -1,14 +1,30 @@
+import itertools
 import json
 import os
+import re
 import signal
 import subprocess
+import uuid
+from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
-from tests.support import lab, sshd
-from tests.support.spwn import Session
+from spwn_env.model.record import Endpoint
+from spwn_env.providers.docker.engine import Engine
+from spwn_env.providers.docker.pausing import Pauser
+from tests.support import lab, targets
+from tests.support.spwn import Session, Spwn
 from tests.support.user import write
 
+TARGETS = targets.discover()
+ENGINES = ["docker", "docker_sync", "docker_ssh", "podman", "podman_rootless", "mac"]
+VERBOSE = {"SPWN_ENV_VERBOSE": "1"}
+# Each number goes to three files in turn, and names a fourth. Only a pause makes them agree.
+COUNT = """cd "$1"; mkdir -p a z; n=0; echo 0 | tee a/1 2 >z/3; : >z/at-0
+(while n=$((n + 1)); [ $n -lt 200000 ]; do
+  for f in a/1 2 z/3; do echo $n >>$f; done; mv z/at-$((n - 1)) z/at-$n
+done) >/dev/null 2>&1 &"""
 HEALTHY = '{test: "pg_isready -q -h 127.0.0.1", interval: 200ms, retries: 600}'
 IGNORED = {".gitignore": "deps\n*.local\nbuilt/\n", "lock": "1"}
 # Money only moves, and each move is logged: any copy that is not of one moment fails the check.
@@ -29,6 +45,17 @@ select bt_index_check('moves_pkey', true), bt_index_check('accounts_pkey', true)
 def user(new_user):
     new_user.closers.append(lambda: drop_everything(new_user))
     return new_user
+
+
+@pytest.fixture
+def target(request, monkeypatch):
+    kind = TARGETS[request.param]
+    with kind.new_user(None) as user:
+        made = kind(user, request)
+        if "podman" in request.param:
+            monkeypatch.setenv("LAB_DOCKER_HOST", user.env["DOCKER_HOST"])
+        user.closers.append(lambda: drop_everything(user))
+        yield made
 
 
 def drop_everything(user):
@@ -60,6 +87,26 @@ def sql(session, query):
     return session.sh('psql -h db -U postgres -Atq -v ON_ERROR_STOP=1 -c "$1"', query)
 
 
+def counted(session, folder):
+    """How far COUNT had got. Fails unless its files are of one moment."""
+    script = 'cd "$1"; tail -qn1 a/1 2 z/3; ls z | sed -n s/at-//p'
+    numbers = list(map(int, session.sh(script, folder).split()))
+    assert len(numbers) == 4
+    assert numbers == sorted(numbers, reverse=True)
+    assert numbers[0] - numbers[-1] <= 1
+    return numbers[-1]
+
+
+def begin_fork(parent):
+    """A fork whose worktree exists, and its `up`, which says each step as it ends."""
+    user, fork = parent.user, Session(parent.spwn, parent.project, str(uuid.uuid4()), parent.branch)
+    user.git(fork.project, "worktree", "add", "--quiet", "-b", fork.branch, fork.worktree)
+    env = user.environment(fork.hook_variables("session-created") | VERBOSE)
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    up = subprocess.Popen(["spwn-env", "up"], env=env, text=True, start_new_session=True, **pipes)
+    return fork, up
+
+
 def with_database(user, **config):
     lab.need("plugins")
     compose = f"services: {{db: {{image: {lab.image('postgres')}, healthcheck: {HEALTHY}}}}}"
@@ -74,14 +121,11 @@ def with_database(user, **config):
     return user.repo(config, IGNORED | contents)
 
 
-@pytest.mark.parametrize("where", ["bind", "ssh"])
-def test_a_fork_has_its_parents_things_and_its_own_identity(user, spwn, image, where, request):
-    config = {"image": image, "pass_env": ["TOKEN"], "setup": {"run": "echo once >>~/setup"}}
-    if where == "ssh":
-        config["ssh"] = sshd.servers(request).settings(user)
-        user.env["DOCKER_HOST"] = user.no_engine
-    else:
-        config["ports"] = [3000]
+@pytest.mark.parametrize("target", ENGINES, indirect=True)
+def test_a_fork_has_its_parents_things_and_its_own_identity(target):
+    user, spwn = target.user, Spwn(target.user)
+    config = target.config() | {"pass_env": ["TOKEN"], "setup": {"run": "echo once >>~/setup"}}
+    config |= {} if "ports" in target.untestable else {"ports": [3000]}
     repo = user.repo(config, IGNORED, approve=True)
     parent = spwn.create(repo, env={"TOKEN": "0f-the-parent"})
     parent.sh(
@@ -89,7 +133,8 @@ def test_a_fork_has_its_parents_things_and_its_own_identity(user, spwn, image, w
         mkdir -p built/deep .venv; echo "$PWD" >built/deep/path; echo '*' >.venv/.gitignore
         echo unsaved.txt >>.gitignore; echo secret >unsaved.txt"""
     )
-    fork = parent.fork(env={"TOKEN": "0f-the-fork"})
+    fork = parent.fork(env={"TOKEN": "0f-the-fork"} | VERBOSE)
+    assert "was paused" not in fork.created.output, "nothing changed during the copy"
     show = """cat /tmp/tool ~/note ~/setup 'a "b".local' .venv/.gitignore"""
     assert fork.sh(show).split() == ["tool", "home", "once", "key", "*"]
     assert fork.sh("git status --porcelain; ls unsaved.txt ~/.claude/own 2>/dev/null; :") == ""
@@ -99,7 +144,7 @@ def test_a_fork_has_its_parents_things_and_its_own_identity(user, spwn, image, w
     for text in (json.dumps(own["Config"]), json.dumps(taken["Config"])):
         assert "0f-the-parent" not in text
         assert b"0f-the-parent".hex() not in text
-    if where != "ssh":
+    if "ports" in config:
         assert fork.sh("echo $SPWN_ENV_URL_3000") != parent.sh("echo $SPWN_ENV_URL_3000")
 
     # A path that was recorded in the parent leads to the fork's own files.
@@ -119,16 +164,45 @@ def test_a_fork_has_its_parents_things_and_its_own_identity(user, spwn, image, w
     assert (len(made), snapshots(user), on_engine(made), user.leftovers()) == (2, [], [], [])
 
 
-def test_a_database_under_load_is_forked_whole_and_setups_rows_are_cached(user, spwn):
-    """FORKS=10 makes more of them."""
-    parent = spwn.create(repo := with_database(user, ports=[3000]))
+@pytest.mark.parametrize("target", ENGINES[:4], indirect=True)
+def test_files_that_are_being_written_are_forked_as_of_one_moment(target):
+    make = (
+        "mkdir -p deps/a/b/c deps/gone deps/anew; touch deps/a/b/c/kept deps/a/lost deps/anew/old"
+    )
+    setup = {"run": make, "inputs": ["lock"], "outputs": ["deps"]}
+    repo = target.user.repo(target.config() | {"setup": setup}, IGNORED, approve=True)
+    parent = Spwn(target.user).create(repo)
+    parent.sh(
+        """cd deps; rm -r a/lost gone anew; mkdir anew ../built; echo new | tee anew/new >a/b/c/new
+        chmod 700 a/b; ln -s a/b link; ln anew/new anew/twin"""
+    )
+    listing = (
+        "find deps -name busy -prune -o -printf '%p %M %u %l\\n' | sort; stat -c %h deps/anew/*"
+    )
+    parent.sh("mkdir deps/busy")
+    for folder in ("built", "deps/busy"):
+        parent.sh(COUNT, folder)
+    fork = parent.fork()
+    assert fork.sh(listing) == parent.sh(listing)
+    for folder in ("built", "deps/busy"):
+        reached = counted(fork, folder)
+        assert 0 < reached < int(parent.sh('tail -n1 "$1"/2', folder))
+    assert fork.fork().sh(listing) == parent.sh(listing)
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("workspace", "forks"), [("bind", 2), ("bind", 10), ("sync", 2)])
+def test_a_database_under_load_is_forked_whole_and_setups_rows_are_cached(
+    user, spwn, workspace, forks
+):
+    parent = spwn.create(repo := with_database(user, ports=[3000], workspace=workspace))
     ran = parent.sh("cat deps/ran")
     parent.sh("echo more >deps/added; rm deps/ran")
     load = "pgbench -n -c 2 -T 900 -h db -U postgres -f move.sql postgres >/tmp/load 2>&1 &"
     parent.sh(load)
     lab.eventually(lambda: sql(parent, "select moves > 0 from counted") == "t")
     counts = []
-    for _ in range(int(os.environ.get("FORKS", "2"))):
+    for _ in range(forks):
         fork = parent.fork()
         assert sql(fork, CHECK) == "||100000|0"
         counts.append(int(sql(fork, "select moves from counted")))
@@ -168,15 +242,14 @@ def test_a_synced_setup_is_cached_with_its_rows_and_its_git_settings(user, spwn)
 def test_a_killed_fork_leaves_its_parent_running_and_a_failed_one_starts_clean(user, spwn, image):
     repo = user.repo({"image": image}, IGNORED)
     parent = spwn.create(repo)
-    parent.sh("echo parent >a.local; echo home >~/note")
-    fork = Session(spwn, repo, "killed", parent.branch)
-    user.git(repo, "worktree", "add", "--quiet", "-b", fork.branch, fork.worktree)
+    parent.sh("echo parent >a.local; echo home >~/note; mkdir built")
+    parent.sh(COUNT, "built")
     # The files are listed again while the parent is paused: hold it there.
     is_paused = f"docker inspect -f '{{{{.State.Paused}}}}' {parent.container} | grep -q true"
     hold = f'case "$*" in *--ignored*) ! {is_paused} || exec sleep 100 ;; esac'
     write(user.bin, {"git": f'#!/bin/sh\n{hold}\nexec {user.which("git")} "$@"\n'})
-    env = user.environment(fork.hook_variables("session-created"))
-    with subprocess.Popen(["spwn-env", "up"], env=env, start_new_session=True) as up:
+    fork, up = begin_fork(parent)
+    with up:
         lab.eventually(lambda: statuses(parent) == {"paused"})
         os.killpg(up.pid, signal.SIGKILL)
     lab.eventually(lambda: statuses(parent) == {"running"} and not containers(fork))
@@ -192,6 +265,60 @@ def test_a_killed_fork_leaves_its_parent_running_and_a_failed_one_starts_clean(u
     for each in (parent, fork, clean):
         each.delete()
     assert (snapshots(user), user.leftovers()) == ([], [])
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("workspace", ["bind", "sync"])
+def test_a_kill_at_each_step_leaks_nothing_and_the_parent_goes_on(user, spwn, workspace):
+    """Every other fork is then deleted, and the rest are finished by their hook."""
+    parent = spwn.create(with_database(user, workspace=workspace))
+    parent.sh("echo more >deps/added; echo key >a.local")
+    parent.sh("pgbench -n -R 20 -T 900 -h db -U postgres -f move.sql postgres >/dev/null 2>&1 &")
+    before = sorted(user.leftovers()), snapshots(user)
+    step = re.compile(r"API: (POST /(commit|volumes|containers/\S*(create|start|pause))|DELETE)")
+    for count in itertools.count():
+        fork, up = begin_fork(parent)
+        with up:
+            if is_killed := any(itertools.islice(filter(step.search, up.stderr), count, count + 1)):
+                os.killpg(up.pid, signal.SIGKILL)
+        lab.eventually(lambda: statuses(parent) == {"running"})
+        if count % 2 or not is_killed:
+            fork.fire("session-created").check()
+            assert fork.sh("cat deps/added a.local") == "more\nkey"
+            assert sql(fork, CHECK) == "||100000|0"
+        made = set(snapshots(user)) - set(before[1])
+        fork.delete()
+        assert (sorted(user.leftovers()), snapshots(user), on_engine(made)) == (*before, [])
+        if not is_killed:
+            break
+    assert count > 8
+    assert parent.sh("pgrep -c pgbench") == "1"
+
+
+def test_a_pause_that_freezes_a_starting_command_does_not_leave_the_parent_stuck(tmp_path, image):
+    """The start is held up by a pipe in place of /etc/group, which a frozen process will feed."""
+    hold = """mv /etc/group /g; mkfifo /etc/group; exec 3>/etc/group; mv /g /etc/group
+        echo starting; until [ -e /tmp/shared/go ]; do sleep 0.1; done; exec sleep 300 3>&-"""
+    id = lab.docker("run", "-d", f"--volume={tmp_path}:/tmp/shared", image, "sh", "-c", hold)
+    engine = Engine(Endpoint(lab.endpoint(), str(tmp_path)))
+    pauser = Pauser(engine, SimpleNamespace(copy_lock=tmp_path / "lock"), "", image)
+    inspect, others = engine.inspect, []
+
+    def start_one_just_after(*args):
+        engine.inspect = inspect
+        lab.eventually(lambda: "/etc/group" in lab.docker("diff", id))
+        others.append(subprocess.Popen(engine.argv("exec", id, "true")))
+        lab.eventually(lambda: "starting" in engine.logs(id).decode())
+
+    engine.inspect = start_one_just_after
+    with pauser, pauser.paused([id]):
+        others.append(subprocess.Popen(engine.argv("inspect", id), stdout=subprocess.DEVNULL))
+        (tmp_path / "go").touch()
+        with suppress(subprocess.TimeoutExpired):  # on Docker 20.10, it now holds the lock
+            others[-1].wait(2)
+    assert [each.wait(30) for each in others] == [0, 0]
+    assert lab.docker("exec", id, "echo", "running") == "running"
+    lab.docker("rm", "--force", id)
 
 
 def test_only_a_fork_or_from_copies_and_nothing_is_lost_to_it(user, spwn, image):

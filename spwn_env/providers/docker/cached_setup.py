@@ -30,7 +30,7 @@ class CachedSetup:
     def __init__(self, own: Container) -> None:
         self._own, self._engine, self._session = own, own.engine, own.session
         self._snapshot: Snapshot | None = None
-        self._has_outputs = True  # whether the session's folders start as the snapshot's
+        self.inherited: list[Mount] = []  # a fork's outputs, which are filled from its parent's
         self._rows = CachedRows(own)
         with suppress(OSError):  # files of root's wait for `down`
             files.remove_tree(self._session.outputs_dir)
@@ -57,8 +57,16 @@ class CachedSetup:
         snapshot = _snapshot_of(parent)
         if snapshot.about and not snapshot.is_of_fork:
             self._hold(snapshot)
-        self._has_outputs = bool(self._snapshot and markers(parent))
-        return self._has_outputs
+        is_overlaid = bool(self._snapshot and markers(parent))
+        self._remove_overlays()
+        for index, name in enumerate(self._session.state.outputs):
+            own, target = self._folder / str(index), f"{self._session.repo.worktree}/{name}"
+            self.inherited.append(
+                _overlay(self._session, snapshot.output(index), own, target)
+                if is_overlaid
+                else _empty_copy(own, target)
+            )
+        return is_overlaid
 
     def _is_whole(self, snapshot: Snapshot) -> bool:
         return self._rows.can_use(snapshot)
@@ -199,7 +207,7 @@ class CachedSetup:
     def run_on_overlays(self, targets: list[str], run: Run) -> bool:
         """False where the engine does not mount them, with no container left."""
         snapshot, session = self._snapshot, self._session
-        if not (snapshot and targets and self._has_outputs):
+        if self.inherited or not (snapshot and targets):
             return False
         if (ignored := snapshot.folder / "no-overlay").exists():
             return False
@@ -235,15 +243,15 @@ class CachedSetup:
     def run_on_copies(self, targets: list[str], run: Run, *, fill_first: bool) -> None:
         """The engine syncs its files to disk, and after a copy that waits for all of the copy. So
         the container comes first, unless it starts a program that may need the outputs."""
-        copies = [files.private_dir(self._folder / str(i)) / "copy" for i in range(len(targets))]
-        for copy in copies:
-            copy.mkdir()
-        mounts = [Mount(str(copy), target) for copy, target in zip(copies, targets, strict=True)]
+        if self.inherited:
+            run(self.inherited)
+            return
+        mounts = [_empty_copy(self._folder / str(i), target) for i, target in enumerate(targets)]
         if not fill_first:
             run(mounts)
-        for index, copy in enumerate(copies):
-            if self._snapshot and self._has_outputs:
-                setup_files.fill(copy, self._snapshot.output(index))
+        for index, mount in enumerate(mounts):
+            if self._snapshot:
+                setup_files.fill(Path(mount.source), self._snapshot.output(index))
         if fill_first:
             run(mounts)
 
@@ -274,6 +282,11 @@ def _snapshot_of(session: Session) -> Snapshot:
 def _image(session: Session) -> Image:
     assert session.state.image
     return session.state.image
+
+
+def _empty_copy(own: Path, target: str) -> Mount:
+    (copy := files.private_dir(own) / "copy").mkdir()
+    return Mount(str(copy), target)
 
 
 def _overlay(session: Session, cached: Path, own: Path, target: str) -> Mount:

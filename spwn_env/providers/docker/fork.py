@@ -5,8 +5,9 @@ The container's own changes become a snapshot. The rest goes straight to where t
 
 import os
 import re
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from shlex import join, quote
@@ -22,8 +23,9 @@ from spwn_env.providers.base import Copier
 from spwn_env.providers.docker import container, copying, services, snapshots, volumes
 from spwn_env.providers.docker.cached_setup import CachedSetup
 from spwn_env.providers.docker.container import Container
-from spwn_env.providers.docker.copying import Job, Source
+from spwn_env.providers.docker.copying import Batch, Job
 from spwn_env.providers.docker.engine import EngineError
+from spwn_env.providers.docker.pausing import Pauser
 from spwn_env.providers.docker.snapshots import Snapshot
 from spwn_env.transports.docker import DockerTransport
 from spwn_env.transports.shell import Shell
@@ -40,6 +42,8 @@ class DockerFork(Copier):
         self._image = _image(own.session).tag  # as yet, one that no session has changed
         self._ignored = IgnoredFiles(parent.repo, own.session.repo)
         self._has_same_outputs = False
+        self._pauser = Pauser(own.engine, parent, copying.helper_name(own.session), self._image)
+        self._under_way = ExitStack()  # cached setup's folders are filled while the fork starts
         self._found = Container(own.engine, parent).find()
         if not self._found:
             raise SpwnEnvError("Its container is gone.", "")
@@ -47,83 +51,106 @@ class DockerFork(Copier):
 
     def begin(self, *, with_container: bool) -> None:
         session, parent = self._session, self._parent
-        services.remove(self._engine, session, spare={})  # those of an attempt that was killed
+        # Those of an attempt that was killed.
+        container.remove(self._engine, session, copying.helper_name(session))
+        services.remove(self._engine, session, spare={})
         former = dict.fromkeys([self._worktree, *parent.state.former_worktrees])
         session.state.former_worktrees = list(former)[:_MOST_FORMER_PATHS]
         session.state.rows_key = parent.state.rows_key
+        outputs = []
         if with_container and self._cache:
             self._has_same_outputs = self._cache.inherit(parent)
-        if not with_container:
-            self._copy_data()
-        elif self._has_database_open():
-            self._take_container(pause=True)
-            self._copy_data()
-        else:
-            with ThreadPoolExecutor(1) as pool:
-                taken = pool.submit(self._take_container, pause=False)
-                self._copy_data()
-            try:
+            outputs = self._jobs_into(self._cache.inherited)
+        with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
+            stack.enter_context(self._pauser)
+            taken = pool.submit(self._take_container) if with_container else None
+            data, self._outputs = stack.enter_context(self._copying(self._data_jobs(), outputs))
+            self._complete(data)
+            if taken:
                 taken.result()
-            except EngineError:  # a file was cut short while it was read
-                self._take_container(pause=True)
+                self._under_way = stack.pop_all()
+
+    def carry_on(self) -> None:
+        with self._under_way:
+            self._complete(self._outputs)
 
     def finish(self) -> None:
-        mine = {each["Destination"]: each for each in self._own.find()["Mounts"]}
-        worktree, jobs = self._session.repo.worktree, []
-        for mount in self._found["Mounts"]:
-            path = mount["Destination"]
-            twin = mine.get(
-                worktree + path[len(self._worktree) :] if self._is_inner(path) else path
-            )
-            if not twin or _mount(twin).source == _mount(mount).source:
-                continue
-            job = Job(_mount(mount), _mount(twin))
-            if mount["Type"] == "bind":
-                source = Path(job.source.source)
-                jobs += [job] if source.is_relative_to(self._parent.outputs_dir) else []
-            elif mount.get("Name") == f"{self._parent.name}-work":
-                jobs += [self._of_synced_copy(job, list(mine))] if path == self._worktree else []
-            elif changes := self._overlay_changes(mount):
-                if not self._has_same_outputs:
-                    jobs.append(job)
-                elif os.listdir(changes):
-                    jobs.append(job._replace(names=partial(_entries, changes)))
-            elif self._is_late_volume(mount):
-                jobs.append(job)
-        unique = list({job.target.source: job for job in jobs}.values())
-        copying.copy(self._own, self._image, unique, Source(self._parent, [self._found["Id"]]))
+        filled = {each.source for each in self._cache.inherited} if self._cache else set()
+        jobs = self._jobs_into(list(map(_mount, self._own.find()["Mounts"])))
+        if jobs := [job for job in jobs if job.target.source not in filled]:
+            with self._pauser, self._copying(jobs) as (batch,):
+                self._complete(batch)
         if self._session.record.fork == "asked" and self._ignored.aside.exists():
             output.say(f"the files that its parent's replaced are in {self._ignored.aside}")
 
     def undo(self) -> None:
         self._ignored.give_back()
 
-    def _copy_data(self) -> None:
-        engine, session, parent = self._engine, self._session, self._parent
-        late = {each.get("Name") for each in self._found["Mounts"] if self._is_late_volume(each)}
-        jobs = [
-            Job(
-                copying.volume(name),
-                copying.volume(volumes.ensure(engine, session, key)),
-                margin=copying.MMAP_SECONDS,
-            )
-            for key, name in volumes.of_data(engine, parent).items()
-            if name not in late
-        ]
-        read = {job.source.source for job in jobs}
-        if self._worktree != session.repo.worktree and self._host_names():
-            ends = (Mount(self._worktree, ""), Mount(session.repo.worktree, ""))
-            jobs.append(Job(*ends, names=lambda *_: self._host_names()))
-            read.add(self._worktree)
+    @contextmanager
+    def _copying(self, *groups: list[Job]) -> Iterator[list[Batch]]:
+        with copying.helper(self._own, self._image, groups, reads=self._parent.name) as batches:
+            for batch in batches:
+                batch.start()
+            yield batches
+
+    def _complete(self, batch: Batch) -> None:
+        if not batch.is_whole():
+            with self._pauser.paused(self._writers(batch.jobs.values())):
+                batch.catch_up()
+
+    def _writers(self, jobs: Iterable[Job]) -> list[str]:
+        """The parent's containers that have mounted what these read."""
+        engine, read = self._engine, {job.source.source for job in jobs}
 
         def writes(mount: Any) -> bool:
             source = _mount(mount).source
-            return (self._worktree if self._is_inner(source) else source) in read
+            return source in read or (self._is_inner(source) and self._worktree in read)
 
-        listed = engine.labelled("containers", f"{container.NAME_LABEL}={parent.name}")
+        listed = engine.labelled("containers", f"{container.NAME_LABEL}={self._parent.name}")
         found = filter(None, (engine.inspect("containers", each["Id"]) for each in listed))
-        writers = [each["Id"] for each in found if any(map(writes, each["Mounts"]))]
-        copying.copy(self._own, self._image, jobs, Source(parent, writers))
+        return [each["Id"] for each in found if any(map(writes, each["Mounts"]))]
+
+    def _data_jobs(self) -> list[Job]:
+        """What must be there before the fork's container and services start."""
+        engine, session = self._engine, self._session
+        late = {each.get("Name") for each in self._found["Mounts"] if self._is_late_volume(each)}
+        jobs = [
+            Job(copying.volume(name), copying.volume(volumes.ensure(engine, session, key)))
+            for key, name in volumes.of_data(engine, self._parent).items()
+            if name not in late
+        ]
+        if self._worktree != session.repo.worktree and self._host_names():
+            ends = (Mount(self._worktree, ""), Mount(session.repo.worktree, ""))
+            jobs.append(Job(*ends, names=lambda *_: self._host_names()))
+        return jobs
+
+    def _jobs_into(self, mounts: list[Mount]) -> list[Job]:
+        """Fill each of the fork's mounts from the one that the parent has in that place."""
+        mine, worktree = {each.target: each for each in mounts}, self._session.repo.worktree
+        jobs = []
+        for mount in self._found["Mounts"]:
+            source = _mount(mount)
+            path = source.target
+            twin = mine.get(
+                worktree + path[len(self._worktree) :] if self._is_inner(path) else path
+            )
+            if not twin or twin.source == source.source:
+                continue
+            job = Job(source, twin)
+            if source.kind == "bind":
+                jobs += (
+                    [job] if Path(source.source).is_relative_to(self._parent.outputs_dir) else []
+                )
+            elif source.source == f"{self._parent.name}-work":
+                jobs += [self._of_synced_copy(job, list(mine))] if path == self._worktree else []
+            elif layers := self._overlay_layers(mount):
+                if not self._has_same_outputs:
+                    jobs.append(job)
+                elif os.listdir(layers[0]):
+                    jobs.append(job._replace(names=partial(copying.overlay_changes, *layers)))
+            elif self._is_late_volume(mount):
+                jobs.append(job)
+        return list({job.target.source: job for job in jobs}.values())
 
     def _host_names(self) -> list[str]:
         """With a synced copy, only what the services keep in the host's worktree is there."""
@@ -166,10 +193,12 @@ class DockerFork(Copier):
         is_anonymous = re.fullmatch("[0-9a-f]{64}", name)
         return bool(is_anonymous or is_by_path) and not self._options(name)
 
-    def _overlay_changes(self, mount: Any) -> str | None:
+    def _overlay_layers(self, mount: Any) -> tuple[str, str] | None:
+        """The upper and the lower folder, if it is an overlay that we made."""
         options = self._options(mount["Name"]) if mount["Type"] == "volume" else {}
-        upper = re.search("upperdir=([^,]+)", options.get("o", ""))
-        return upper[1] if upper and Path(upper[1]).is_relative_to(self._parent.folder) else None
+        found = re.match("lowerdir=([^,]+),upperdir=([^,]+)", options.get("o", ""))
+        is_ours = found and Path(found[2]).is_relative_to(self._parent.folder)
+        return (found[2], found[1]) if found and is_ours else None
 
     def _options(self, volume: str) -> dict[str, str]:
         return (self._engine.api("GET", f"/volumes/{volume}") or {}).get("Options") or {}
@@ -189,13 +218,20 @@ class DockerFork(Copier):
             return any(not any(map(Path(path).is_relative_to, elsewhere)) for path in paths)
         return True
 
-    def _take_container(self, *, pause: bool) -> None:
+    def _take_container(self) -> None:
+        if not self._has_database_open():
+            with suppress(EngineError):  # a file was cut short while it was read
+                return self._take_snapshot(pausing=[])
+        return self._take_snapshot(pausing=[self._found["Id"]])
+
+    def _take_snapshot(self, pausing: list[str]) -> None:
         engine, session, key = self._engine, self._session, snapshots.fork_key(self._session)
         with files.named_lock(f"snapshot-{key}"):
             snapshot = Snapshot.new(key, session)
             snapshot.use(session.folder)
             system = _image(self._parent).system
-            size = snapshot.commit(engine, self._parent, system, pause=pause)
+            with self._pauser.paused(pausing):
+                size = snapshot.commit(engine, self._parent, system, pause=False)
             about = (session.repo.main, engine.endpoint, size, ())
             snapshot.finish(snapshots.About(snapshots.VERSION, *about, fork=session.id))
         session.state.image = Image(snapshot.tag, system)
@@ -209,13 +245,9 @@ def _image(session: Session) -> Image:
 
 def _mount(inspected: Any) -> Mount:
     if inspected["Type"] == "volume":
-        return copying.volume(inspected["Name"])
+        return Mount(inspected["Name"], inspected["Destination"], kind="volume")
     # Docker Desktop reports a source as its VM has it.
-    return Mount(inspected["Source"].removeprefix("/host_mnt"), "")
-
-
-def _entries(folder: str, *_: object) -> list[str]:
-    return os.listdir(folder)
+    return Mount(inspected["Source"].removeprefix("/host_mnt"), inspected["Destination"])
 
 
 def _overlap(one: str, other: str) -> bool:

@@ -1,11 +1,11 @@
 #!/bin/sh
 # Usage: copy.sh ACTION JOB NAME…
 # Makes each NAME in /to/JOB what it is in /from/JOB. A name is "." or starts with "./".
-# `first` may run while the files are being written. `again` then copies what has changed since
-# `begin`, whose one argument is how many seconds to reach back. No writer may run during `again`.
+# After `begin`, which is for all jobs, `first` may run while the files are being written. `changed`
+# then prints something if they were, and `again` copies that. No writer may run during `again`.
 set -e
 export LC_ALL=C
-action=$1 job=$2 to=/to/$2 began=/dev/shm/$2.began folders=/dev/shm/$2.folders
+action=$1 job=$2 to=/to/$2 began=/dev/shm/began folders=/dev/shm/$2.folders
 shift 2
 cd "/from/$job"
 
@@ -33,7 +33,7 @@ mend() {
     for folder; do
         case $folder in "$whole"/*) continue ;; esac
         if [ -h "$to/$folder" ] || [ ! -d "$to/$folder" ] ||
-            ! grep -qxF -e "$(stat -c '%i %n' "$folder")" "$folders"; then
+            ! grep -sqxF -e "$(stat -c '%i %n' "$folder")" "$folders"; then
             replace "$folder"
             whole=$folder
             continue
@@ -46,14 +46,22 @@ mend() {
 
 case $action in
     begin)
-        : >"$folders"
         : >"$began"
-        [ "$1" = 0 ] || touch -d "@$(($(date +%s) - $1))" "$began"
         sleep 0.02 # the clock of files is coarse
+        # A write through mmap changes a file's time only if its page has been written back.
+        sync -f /from/* 2>/dev/null || sync
         ;;
     first)
-        leniently find "$@" -type d -exec stat -c '%i %n' {} + >>"$folders"
+        [ ! -e "$began" ] || leniently find "$@" -type d -exec stat -c '%i %n' {} + >>"$folders"
         replace "$@"
+        ;;
+    changed)
+        for name; do
+            shift
+            if exists "$name"; then set -- "$@" "$name"; fi
+            if exists "$name"; then exists "$to/$name"; else ! exists "$to/$name"; fi || echo "$name"
+        done
+        [ $# = 0 ] || find "$@" -cnewer "$began" 2>&1 | head -n 1
         ;;
     again)
         if ! find . -prune -cnewer "$began" >/dev/null 2>&1; then # BusyBox may lack that
