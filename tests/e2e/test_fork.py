@@ -295,6 +295,25 @@ def test_a_kill_at_each_step_leaks_nothing_and_the_parent_goes_on(user, spwn, wo
     assert parent.sh("pgrep -c pgbench") == "1"
 
 
+def test_a_pause_is_no_reason_to_restart_the_parents_service(user, spwn, image):
+    """Docker calls a container unhealthy from its pause until its next check."""
+    lab.need("plugins")
+    service = {"image": image, "volumes": ["/data"], "init": True}
+    service["command"] = ["sh", "-c", "while sleep 0.01; do date >/data/now; done"]
+    service["healthcheck"] = {"test": "true", "interval": "3s"}
+    contents = {"compose.yaml": json.dumps({"services": {"clock": service}})}
+    parent = spwn.create(
+        user.repo({"image": image, "services": {"compose": "compose.yaml"}}, contents)
+    )
+    starts = {each["State"]["StartedAt"] for each in containers(parent)}
+    _, up = begin_fork(parent)
+    with up:
+        assert any("was paused" in line for line in up.stderr)
+        parent.fire("session-created").check()
+        up.communicate()
+    assert {each["State"]["StartedAt"] for each in containers(parent)} == starts
+
+
 def test_a_pause_that_freezes_a_starting_command_does_not_leave_the_parent_stuck(tmp_path, image):
     """The start is held up by a pipe in place of /etc/group, which a frozen process will feed."""
     hold = """mv /etc/group /g; mkfifo /etc/group; exec 3>/etc/group; mv /g /etc/group

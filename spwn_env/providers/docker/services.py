@@ -255,6 +255,8 @@ def _containers(engine: Engine, session: Session) -> dict[str, Any]:
 def _fault(found: Any) -> str | None:
     state, config = found["State"], found["Config"]
     health = (state.get("Health") or {}).get("Status")
+    if health == "unhealthy" and not state["Health"].get("FailingStreak"):
+        health = "healthy"  # Docker says so after a pause too, until the next check
     if state["Status"] == "restarting" or (state["Running"] and _has_just_crashed(found)):
         return "crashing"
     if state["Status"] == "running":
