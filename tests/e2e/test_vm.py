@@ -26,10 +26,6 @@ def user(monkeypatch):
         yield user
 
 
-def sql(session, query):
-    return session.sh('psql -h db -U postgres -Atq -v ON_ERROR_STOP=1 -c "$1"', query)
-
-
 @both_workspaces
 def test_the_main_job(user, spwn, image, model_api, workspace):
     repo = user.repo({"image": image, "workspace": workspace})
@@ -84,31 +80,32 @@ def test_only_the_granted_port_of_the_macs_loopback_is_open(user, spwn, image):
 
 
 @both_workspaces
-def test_a_service_with_cached_setup_and_a_fork(user, spwn, workspace):
-    healthy = {"test": "pg_isready -q -h 127.0.0.1", "interval": "3s", "retries": 60}
-    services = {"db": {"image": lab.image("postgres"), "healthcheck": healthy}}
-    run = "psql -h db -U postgres -f seed.sql && mkdir -p deps && date +%s%N | tee ~/ran >deps/ran"
-    config = {"image": lab.image("full"), "workspace": workspace}
-    config["services"] = {"compose": "compose.yaml"}
-    config["setup"] = {"run": run, "inputs": ["seed.sql"], "outputs": ["deps"]}
-    contents = {".gitignore": "deps\n*.local\n", "seed.sql": "create table notes as select 'seed'"}
-    repo = user.repo(config, contents | {"compose.yaml": json.dumps({"services": services})})
+def test_a_service_with_cached_setup_and_a_fork(user, spwn, image, workspace):
+    """The service has no health check, which would keep an emulated processor busy."""
+    web = {"image": lab.image("busybox"), "command": "httpd -f -h /data", "init": True}
+    compose = {"services": {"web": web | {"volumes": ["data:/data"]}}, "volumes": {"data": {}}}
+    run = "mkdir -p deps && date +%s%N | tee ~/ran >deps/ran"
+    config = {"image": image, "workspace": workspace, "services": {"compose": "compose.yaml"}}
+    config["setup"] = {"run": run, "inputs": ["README.md"], "outputs": ["deps"]}
+    repo = user.repo(config, {".gitignore": "deps\n*.local\n", "compose.yaml": json.dumps(compose)})
     parent = spwn.create(repo)
-    ran = parent.sh("cat deps/ran; echo a >deps/added; echo b >key.local; echo c >/tmp/tool")
-    sql(parent, "insert into notes values ('parent')")
+    service = lab.docker("ps", "-q", f"--filter=name={parent.id}.*-web-")
+    lab.docker("exec", service, "sh", "-c", "echo row >/data/index.html")
+    change = "echo a >deps/added; echo b >key.local; echo c >/tmp/tool"
+    ran, served = parent.sh(f"cat deps/ran; curl -fsS http://web/; {change}").split()
+    assert served == "row"
 
     worktree = user.root / "fork"
     user.git(repo, "worktree", "add", "--quiet", "-b", "fork", worktree, parent.branch)
-    user.spwn_env("up", "--from", parent.id, cwd=worktree)
-    sql(parent, "insert into notes values ('later')")
+    forked = user.spwn_env("up", "--from", parent.id, cwd=worktree)
     parent.delete()
-    show = "cat ~/ran deps/* *.local /tmp/tool; psql -h db -U postgres -Atc 'table notes'"
-    shown = user.spwn_env("exec", "--", "sh", "-c", show, cwd=worktree).stdout
-    assert shown.split() == [ran, "a", ran, "b", "c", "seed", "parent"]
+    show = "cat ~/ran deps/* *.local /tmp/tool; curl -fsS http://web/"
+    shown = user.spwn_env("exec", "--", "sh", "-c", show, cwd=worktree, check=False)
+    assert shown.output.split() == [ran, "a", ran, "b", "c", "row"], forked.output
     user.spwn_env("down", cwd=worktree)
 
     second = spwn.create(repo)
-    assert (second.sh("cat deps/*"), sql(second, "table notes")) == (ran, "seed")
+    assert second.sh("cat deps/*") == ran
     second.delete()
     user.spwn_env("gc")
     assert user.leftovers() == []

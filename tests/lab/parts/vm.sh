@@ -2,7 +2,7 @@
 # An engine in a real VM, for the imitation of a Mac: QEMU, cgroup v2, and $LAB/Users by virtiofs.
 # The processor is emulated, so it needs no KVM, and is slow. See docs/macos.md.
 packages="e2fsprogs mmdebstrap qemu-system-x86 socat"
-needs="mac busybox debian postgres"
+needs="mac busybox debian"
 inputs="tests/lab/parts/vm/*"
 optional=yes
 
@@ -36,8 +36,7 @@ make_disk() {
     --config-file "$PART/daemon.json" --data-root "$data" --exec-root "$PART/exec" \
     --pidfile "$PART/loader.pid" --bridge none --iptables=false
   wait_until docker -H "$endpoint" version
-  docker save "$LAB_IMAGE_BUSYBOX" "$LAB_IMAGE_DEBIAN" "$LAB_IMAGE_FULL" "$LAB_IMAGE_POSTGRES" |
-    docker -H "$endpoint" load
+  docker save "$LAB_IMAGE_BUSYBOX" "$LAB_IMAGE_DEBIAN" | docker -H "$endpoint" load
   end_server "$RUN/loader.server"
   install "$LAB_SOURCE/parts/vm/init.sh" "$PART/root/init.sh"
   mke2fs -q -t ext4 -d "$PART/root" "$PART/disk" 12G
