@@ -102,3 +102,12 @@ def test_spwn_exec_is_parsed_and_never_run(user):
         assert result.returncode in (0, 1, 2), prefix
     assert not sprung.exists()
     assert trap.exists() and keep.exists()
+
+
+def test_a_session_is_whole_again_after_a_down_that_did_not_finish(user, spwn):
+    config = {"image": lab.image("full"), "workspace": "sync", "setup": {"run": "touch ~/set-up"}}
+    session = spwn.create(user.repo(config))
+    session.sh("echo work >locked; chmod 0 locked")
+    lab.docker("kill", session.container)
+    assert "cannot be read" in user.spwn_env("down", session.id, check=False).stderr
+    assert session.sh("chmod 600 locked; cat locked; ls ~") == "work\nset-up"

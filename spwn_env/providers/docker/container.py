@@ -25,6 +25,7 @@ from spwn_env.util import files
 
 NAME_LABEL = "spwn-env.name"
 RECORD_LABEL = "spwn-env.record"
+BARE_LABEL = "spwn-env.bare"  # on one that stands in for the session's, to save its work
 CACHE_LABEL = "spwn-env.cache"
 READS_LABEL = "spwn-env.reads"  # on a helper that has mounted the volumes of this other session
 WORKSPACE_LABEL = "spwn-env.workspace"  # on a volume that may hold unsynced work

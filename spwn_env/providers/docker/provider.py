@@ -136,6 +136,8 @@ class DockerProvider(BindProvider, SyncProvider):
     def inspect(self) -> Observation:
         try:
             found = self._container.find()
+            if found and container.BARE_LABEL in found["Config"]["Labels"]:
+                return Observation("missing", "was being removed")
             seen, sidecars = container.observe(self._engine, found), self._sidecars()
             closed = self.session.state.loopback_closed
             if seen.status == "running" and closed not in ("", found["State"]["StartedAt"]):
@@ -297,8 +299,10 @@ class DockerProvider(BindProvider, SyncProvider):
     def run_bare(self, mounts: list[Mount]) -> None:
         session, engine = self.session, self._engine
         container.remove(engine, session, session.name)
-        bare = ContainerSpec(self._user_image().tag, mounts=mounts, args=["--network=none"])
-        bare.run(engine, session, session.name)
+        args = ["--network=none", f"--label={container.BARE_LABEL}=true"]
+        ContainerSpec(self._user_image().tag, mounts=mounts, args=args).run(
+            engine, session, session.name
+        )
 
     def use_snapshot(self, key: str) -> SetupResult | None:
         return self._cache.use(key)
