@@ -218,7 +218,7 @@ class Environment:
             for feature in (self.workspace, *self.features[:-1]):
                 feature.prepare()
             plan = self.plan()
-            with threads.beside(self._meanwhile):
+            with threads.behind(self._meanwhile):
                 self.provider.create(plan)
             with self.entry.connected():
                 self._install()

@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+_HEAD_START = 0.08  # seconds
+
 
 @contextmanager
 def beside(*tasks: Callable[[], object]) -> Iterator[None]:
@@ -12,6 +14,18 @@ def beside(*tasks: Callable[[], object]) -> Iterator[None]:
         for task in tasks:
             running.enter_context(_in_a_thread(task))
         yield
+
+
+@contextmanager
+def behind(task: Callable[[], object]) -> Iterator[None]:
+    """`beside`, with a head start for the block. A busy thread would hold up each of its calls,
+    on its way to the long wait that the task is to fill."""
+    is_over = threading.Event()
+    with beside(lambda: (is_over.wait(_HEAD_START), task())):
+        try:
+            yield
+        finally:
+            is_over.set()
 
 
 def together(first: Callable[[], object], *others: Callable[[], object]) -> None:
