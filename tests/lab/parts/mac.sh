@@ -45,5 +45,5 @@ start() {
 }
 
 stop() {
-  rm -rf "${LAB:?}"/{Users,Volumes} "$PART/root"
+  rm -rf "${LAB:?}"/{Users,Volumes} "${PART:?}/root"
 }

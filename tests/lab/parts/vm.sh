@@ -16,7 +16,7 @@ prepare() {
   can_install || unavailable "building the guest takes root on Debian"
   [ "$(uname -m)" = x86_64 ] || unavailable "the guest is built on x86-64 only"
   [ "$(cat "$PART/packages" 2>/dev/null)" != "$guest_packages" ] || return 0
-  rm -rf "$PART/root" "$PART/packages"
+  rm -rf "${PART:?}"/{root,packages}
   # shellcheck disable=SC2016 # the hooks' own arguments
   mmdebstrap --variant=apt --include="$guest_packages" --dpkgopt=force-unsafe-io \
     --keyring=/usr/share/keyrings/debian-archive-keyring.gpg \
