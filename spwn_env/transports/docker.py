@@ -52,6 +52,7 @@ class DockerTransport(Transport):
         if image := process.run(inspect, timeout=30, env=env).stdout.decode().strip():
             flags = [f"--pid=container:{self._container}", f"--user={self._user}"]
             flags += ["--network=none", "--pids-limit=64", "--security-opt=no-new-privileges"]
+            flags.append(f"--label=spwn-env.name={self._container}")
             command = ["--entrypoint=/bin/sh", image, "-c", script, "sh", *args]
             process.run([*self._docker, "run", "--rm", *flags, *command], timeout=60, env=env)
 
@@ -61,9 +62,9 @@ class VolumeTransport(Transport):
 
     unset = DockerTransport.unset
 
-    def __init__(self, docker: Sequence[str], image: str, *mount_flags: str) -> None:
+    def __init__(self, docker: Sequence[str], image: str, *flags: str) -> None:
         self.name = "Docker's machine"
-        self._run = [*docker, "run", "--rm", "-i", "--network=none", "--user=0", *mount_flags]
+        self._run = [*docker, "run", "--rm", "-i", "--network=none", "--user=0", *flags]
         self._image = image
 
     def argv(self, command: Sequence[str], *, tty: bool = False) -> list[str]:

@@ -1,6 +1,7 @@
 """`workspace = "sync"`: what a container with its own copy adds to the conformance suite."""
 
 import re
+import shutil
 import urllib.request
 from contextlib import suppress
 
@@ -49,6 +50,47 @@ def test_only_files_and_commits_come_back(user, spwn, image):
     assert (session.worktree / "not-yet-synced").exists()
     assert user.leftovers() == []
     assert [path.name[8:] for path in user.state.glob("kept/*/*")] == [HOOK.replace("/", "_")]
+
+
+@pytest.mark.parametrize("is_labelled", [True, False], ids=["labelled", "unlabelled"])
+def test_a_helper_that_was_killed_before_its_start_holds_no_volume(user, spwn, image, is_labelled):
+    real, armed = shutil.which("docker"), user.root / "armed"
+    script = f"""#!/bin/sh
+case $* in *" run --rm "*/beside*) [ ! -e {armed} ] || dies=yes ;; esac
+for word; do
+    shift
+    case ${{dies-}}:$word in
+    yes:run) word=create ;;
+    yes:--label=*) {":" if is_labelled else "continue"} ;;
+    esac
+    set -- "$@" "$word"
+done
+[ -n "${{dies-}}" ] || exec {real} "$@"
+{real} "$@" >{armed}
+exit 137
+"""
+    (user.bin / "docker").write_text(script)
+    (user.bin / "docker").chmod(0o755)
+    session = spwn.create(user.repo({"image": image, "workspace": "sync"}))
+    armed.touch()
+    user.spwn_env("up", "--rebuild", "--id", session.id, cwd=session.worktree, check=False)
+    helper = armed.read_text().strip()
+    armed.unlink()
+    state = lab.docker("inspect", "--format={{.State.Status}} {{json .Config.Labels}}", helper)
+    assert state.startswith("created") and (user.owner in state) == is_labelled
+
+    user.spwn_env("down", session.id)
+    assert user.leftovers() == []
+    assert not lab.docker("ps", "--all", "--quiet", f"--filter=id={helper}")
+
+
+def test_down_spares_a_container_of_the_users_that_holds_a_volume(user, spwn, image):
+    session = spwn.create(user.repo({"image": image, "workspace": "sync"}))
+    theirs = lab.docker("create", f"--volume={name_of(session)}-work:/work", image, "true")
+    assert theirs in user.spwn_env("down", session.id, check=False).stderr
+    assert lab.docker("rm", theirs) == theirs
+    user.spwn_env("down", session.id)
+    assert user.leftovers() == []
 
 
 def test_an_image_without_git_is_refused(user, spwn):

@@ -238,7 +238,7 @@ class CachedSetup:
         container.remove(self._engine, self._session, name)  # such as one whose record was lost
         for volume in self._engine.labelled("volumes", f"{container.NAME_LABEL}={name}"):
             if volume["Name"].startswith(f"{name}-output-"):
-                self._engine.api("DELETE", f"/volumes/{volume['Name']}")
+                container.remove_volume(self._engine, volume["Name"])
 
     def run_on_copies(self, targets: list[str], run: Run, *, fill_first: bool) -> None:
         """The engine syncs its files to disk, and after a copy that waits for all of the copy. So

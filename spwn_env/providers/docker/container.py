@@ -76,7 +76,7 @@ class ContainerSpec(msgspec.Struct):
             return
 
         args = ["run", "--detach", "--init", "--pull=never", *args, f"--name={name}"]
-        args += [f"--label={key}={value}" for key, value in session.labels.items()]
+        args += label_flags(session)
         if self.record:
             files.write_atomically(session.labels_file, f"{RECORD_LABEL}={self.record}\n")
             args.append(f"--label-file={session.labels_file}")
@@ -137,6 +137,11 @@ def mount_flag(mount: Mount, *options: str) -> str:
     return "--mount=" + ",".join('"{}"'.format(field.replace('"', '""')) for field in fields)
 
 
+def label_flags(session: Session) -> list[str]:
+    """Every container needs these, even with `--rm`, or a kill can leave one that nobody finds."""
+    return [f"--label={key}={value}" for key, value in session.labels.items()]
+
+
 def find(engine: Engine, session: Session, name: str) -> Any:
     """The session's container of that name, or None."""
     found = engine.inspect("containers", name)
@@ -162,9 +167,25 @@ def remove_all(engine: Engine, name: str) -> None:
     for each in (label, f"{READS_LABEL}={name}"):
         for found in engine.labelled("containers", each):
             delete(engine, found["Id"])
-    for kind, key in (("networks", "Id"), ("volumes", "Name")):
-        for found in engine.labelled(kind, label):
-            engine.api("DELETE", f"/{kind}/{found[key]}")
+    for found in engine.labelled("networks", label):
+        engine.api("DELETE", f"/networks/{found['Id']}")
+    for found in engine.labelled("volumes", label):
+        remove_volume(engine, found["Name"])
+
+
+def remove_volume(engine: Engine, name: str) -> None:
+    """Remove one of a session's. A `docker run --rm` that was killed before its container started
+    leaves that container for good, and the engine counts it as using its volumes."""
+    with suppress(EngineError):
+        engine.api("DELETE", f"/volumes/{name}")
+        return
+    query = urlencode({"all": 1, "filters": msgspec.json.encode({"volume": [name]})})
+    for listed in engine.api("GET", f"/containers/json?{query}") or ():
+        found = listed["State"] == "created" and engine.inspect("containers", listed["Id"])
+        mounted = [mount.get("Name") for mount in found["Mounts"]] if found else []
+        if name in mounted and found["HostConfig"]["AutoRemove"]:
+            delete(engine, found["Id"])
+    engine.api("DELETE", f"/volumes/{name}")
 
 
 def stop(engine: Engine, listed: Sequence[Any]) -> None:

@@ -17,7 +17,7 @@ from spwn_env.model.record import Image
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Spec
 from spwn_env.model.system import Vm
-from spwn_env.providers.docker.container import Container
+from spwn_env.providers.docker.container import Container, label_flags
 from spwn_env.util import output
 
 NAME = "host.docker.internal"
@@ -77,7 +77,7 @@ def _add_rules(own: Container, vm: Vm, image: Image, published: Iterable[str]) -
     words = ["run", "--rm", "--pull=never", "--no-healthcheck", f"--network=container:{own.name}"]
     words += ["--user=0", "--cap-drop=ALL", "--cap-add=NET_ADMIN", "--workdir=/"]
     words += ["--security-opt=no-new-privileges", "--env=RES_OPTIONS=timeout:1 attempts:1"]
-    words += [f"--label={key}={value}" for key, value in own.session.labels.items()]
+    words += label_flags(own.session)
     words += [f"--entrypoint={perl}", image.tag, "-e", scripts.source("inside/close-loopback.pl")]
     own.engine.run(*words, *rules, env={"DOCKER_DEFAULT_PLATFORM": ""}, timeout=60)
     _name_closed_ports(own.session.spec, ports)

@@ -350,7 +350,8 @@ class DockerProvider(BindProvider, SyncProvider):
     @property
     def cache_transport(self) -> VolumeTransport:
         writable = container.mount_flag(replace(_AGENTS, read_only=False))
-        return VolumeTransport(self._engine.argv(), self._image.tag, writable)
+        labels = container.label_flags(self.session)
+        return VolumeTransport(self._engine.argv(), self._image.tag, writable, *labels)
 
     def remote_paths(self) -> RemotePaths:
         return RemotePaths("/var/lib/spwn-env", self.session.repo.worktree, _AGENTS.target)

@@ -17,7 +17,7 @@ from spwn_env.errors import UsageError
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Mount
 from spwn_env.model.system import Vm
-from spwn_env.providers.docker.container import mount_flag
+from spwn_env.providers.docker.container import label_flags, mount_flag
 from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.util import files, output
 
@@ -101,7 +101,7 @@ class SharedFolders:
         self, vm: Vm, engine: Engine, image: Callable[[], str], session: Session | None = None
     ) -> None:
         self._vm, self._engine, self._image = vm, engine, image
-        self._labels = session.labels if session else {}
+        self._labels = label_flags(session) if session else []
         self._file = files.state_dir() / "vms" / f"{files.digest(engine.endpoint.host)}.json"
 
     def has(self, path: str) -> bool:
@@ -164,7 +164,7 @@ class SharedFolders:
     def _run(self, mounts: list[Mount], script: str, *args: str) -> None:
         words = ["run", "--rm", "--pull=never", "--network=none", "--no-healthcheck", "--user=0"]
         words += ["--security-opt=no-new-privileges", *map(mount_flag, mounts)]
-        words += [f"--label={key}={value}" for key, value in self._labels.items()]
+        words += self._labels
         command = ["--entrypoint=/bin/sh", self._image(), "-c", script, "sh", *args]
         self._engine.run(*words, *command, env={"DOCKER_DEFAULT_PLATFORM": ""})
 

@@ -17,7 +17,9 @@ from spwn_env.providers.docker.container import (
     NAME_LABEL,
     WORKSPACE_LABEL,
     ContainerSpec,
+    label_flags,
     mount_flag,
+    remove_volume,
 )
 from spwn_env.providers.docker.engine import Engine, EngineError
 from spwn_env.transports.docker import VolumeTransport
@@ -86,7 +88,7 @@ def _adopt(engine: Engine, session: Session, new: ContainerSpec, mounts: list[Mo
     assert session.state.image
     worktree, former = session.repo.worktree, session.state.image.system.former_uid or ""
     args = ["--rm", "--user=0", "--network=none", f"--env=HOME={new.env['HOME']}"]
-    args += [f"--env=FORMER={former}", *(f"--label={k}={v}" for k, v in session.labels.items())]
+    args += [f"--env=FORMER={former}", *label_flags(session)]
     everywhere = second_paths.repeated(
         mounts, worktree, second_paths.of(session.spec, session.repo)
     )
@@ -139,7 +141,7 @@ def of_copy(
 def own_copy(engine: Engine, session: Session, image: Image) -> None:
     """The engine makes a volume root's, and the session's own root may have no privileges."""
     mounts = [Mount(f"{session.name}-{role}", f"/{role}", kind="volume") for role in _ROLES]
-    helper = VolumeTransport([], image.tag, *map(mount_flag, mounts))
+    helper = VolumeTransport([], image.tag, *label_flags(session), *map(mount_flag, mounts))
     engine.run(*helper.argv(["/bin/sh", "-c", _OWN, image.system.user]))
 
 
@@ -168,4 +170,4 @@ def has_copy(engine: Engine, session: Session) -> bool:
 
 def remove_copy(engine: Engine, session: Session) -> None:
     for role in _ROLES:
-        engine.api("DELETE", f"/volumes/{session.name}-{role}")
+        remove_volume(engine, f"{session.name}-{role}")

@@ -38,6 +38,7 @@ spwn_reap() {
         -f '{{if .State.Running}}{{.Image}}{{end}}' "$spwn_container")
     [ -n "$spwn_image" ] && spwn_engine_call run --rm "--pid=container:$spwn_container" \
         --network=none --pids-limit=64 --security-opt=no-new-privileges "--user=$spwn_user" \
+        "--label=spwn-env.name=$spwn_container" \
         --entrypoint=/bin/sh "$spwn_image" -c "$(cat "$spwn_folder/session/reap.sh")" sh "$spwn_token"
 }
 
