@@ -84,13 +84,18 @@ exit 137
     assert not lab.docker("ps", "--all", "--quiet", f"--filter=id={helper}")
 
 
-def test_down_spares_a_container_of_the_users_that_holds_a_volume(user, spwn, image):
+@pytest.mark.parametrize("role", ["sync", "work"])
+def test_a_down_that_the_users_container_held_up_can_be_finished(user, spwn, image, role):
     session = spwn.create(user.repo({"image": image, "workspace": "sync"}))
-    theirs = lab.docker("create", f"--volume={name_of(session)}-work:/work", image, "true")
+    session.sh("echo inside >edited && echo inside >kept")
+    theirs = lab.docker("create", f"--volume={name_of(session)}-{role}:/held", image, "true")
     assert theirs in user.spwn_env("down", session.id, check=False).stderr
     assert lab.docker("rm", theirs) == theirs
+    (session.worktree / "edited").write_text("later\n")
     user.spwn_env("down", session.id)
     assert user.leftovers() == []
+    assert (session.worktree / "kept").read_text() == "inside\n"
+    assert (session.worktree / "edited").read_text() == "later\n"
 
 
 def test_an_image_without_git_is_refused(user, spwn):

@@ -169,8 +169,9 @@ def remove_all(engine: Engine, name: str) -> None:
             delete(engine, found["Id"])
     for found in engine.labelled("networks", label):
         engine.api("DELETE", f"/networks/{found['Id']}")
-    for found in engine.labelled("volumes", label):
-        remove_volume(engine, found["Name"])
+    # The engine lists them in any order, and a removal that stops partway should be repeatable.
+    for volume in sorted(found["Name"] for found in engine.labelled("volumes", label)):
+        remove_volume(engine, volume)
 
 
 def remove_volume(engine: Engine, name: str) -> None:

@@ -364,6 +364,7 @@ class DockerProvider(BindProvider, SyncProvider):
         if not volumes.has_copy(engine, session):
             return False
         self.run_bare(volumes.of_copy(engine, session, session.paths))
+        volumes.own_copy(engine, session, self._user_image())  # one of them may be new
         return True
 
     def is_copy_new(self) -> bool:
