@@ -419,5 +419,7 @@ def _load(session: Session, *, search: bool = True) -> bool:
         session.is_damaged = True
     if session.is_damaged:
         output.say(f"recovered the record of {session.id}")
+        for each in support.load_all():
+            each.correct(session)
         session.save()
     return True

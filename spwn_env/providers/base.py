@@ -232,6 +232,10 @@ class Provider(ABC):
         """For `gc`: what is ours and has no session. `spec` is this repo's, if it is approved."""
         return iter(())
 
+    @classmethod  # noqa: B027
+    def correct(cls, session: Session) -> None:
+        """The record was recovered from a copy, which may claim what is no longer so."""
+
     @classmethod
     def recover(cls, session: Session) -> bool:
         """Set a lost record from a copy that the environment carries."""

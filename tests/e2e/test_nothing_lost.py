@@ -7,6 +7,7 @@ import socket
 import pytest
 
 from spwn_env.features.agents.claude import slug
+from spwn_env.model.session import Session
 from tests.support import lab, network, sshd
 from tests.support.targets.ssh import kill_supervisor
 from tests.support.user import toml, write
@@ -165,6 +166,24 @@ def test_outputs_come_back_after_the_cache_was_deleted(new_user, image, is_pause
     for _ in range(2):
         listed = new_user.spwn_env("exec", "sh", "-c", "ls ~; ls deps", cwd=repo)
         assert listed.stdout.split() == ["kept", "file", "mine"]
+
+
+def test_outputs_come_back_though_the_record_was_lost_after_the_cache(new_user, image):
+    run = "test ! -e broken && echo made >deps/file"
+    setup = {"run": run, "inputs": ["lock"], "outputs": ["deps"]}
+    repo = new_user.repo({"image": image, "setup": setup}, {"lock": "", ".gitignore": "deps"})
+    new_user.spwn_env("exec", "true", cwd=repo)
+    session = Session(*new_user.sessions())
+    stale = session.launcher.read_bytes()  # it ends with a copy of the record
+    shutil.rmtree(new_user.cache)
+    (repo / "broken").touch()
+    assert new_user.spwn_env("exec", "true", cwd=repo, check=False).returncode
+    (repo / "broken").unlink()
+    session.launcher.write_bytes(stale)
+    for path in session.folder.glob("record.*"):
+        path.unlink()
+    assert "recovered the record" in new_user.spwn_env("up", cwd=repo).stderr
+    assert new_user.spwn_env("exec", "ls", "deps", cwd=repo).stdout == "file\n"
 
 
 @pytest.mark.parametrize("provider", ["local", "ssh"])

@@ -265,14 +265,25 @@ def markers(session: Session) -> list[Path]:
 
 def do_without_snapshot(session: Session) -> None:
     """The cache was deleted. Put empty folders under the overlays, and have setup fill them."""
+    _forget_cached_steps(session)
+    session.save()  # first, as the markers will hide the loss
     snapshot = _snapshot_of(session)
     for own in (work.parent for work in session.outputs_dir.glob("*/*/work")):
         files.private_dir(snapshot.output(int(own.name)))
         if not snapshot.marker(own.parent).exists():
             snapshot.use(own.parent)
+
+
+def correct_recovered_record(session: Session) -> None:
+    """It may be older than the loss of the cache, which `do_without_snapshot` has hidden."""
+    has_overlays = session.record.spec and session.state.image and markers(session)
+    if has_overlays and not _snapshot_of(session).about:
+        _forget_cached_steps(session)
+
+
+def _forget_cached_steps(session: Session) -> None:
     cached = session.spec.steps_of(CACHEABLE)
     session.record.done = [name for name in session.record.done if name not in cached]
-    session.save()
 
 
 def _snapshot_of(session: Session) -> Snapshot:

@@ -416,6 +416,12 @@ class DockerProvider(BindProvider, SyncProvider):
         return gc.leftovers(down)
 
     @classmethod
+    def correct(cls, session: Session) -> None:
+        from spwn_env.providers.docker import cached_setup
+
+        cached_setup.correct_recovered_record(session)
+
+    @classmethod
     def recover(cls, session: Session) -> bool:
         """An engine that cannot say is an error only if the session may be on it."""
         launcher = session.launcher.read_bytes() if session.launcher.exists() else None
