@@ -32,7 +32,13 @@ _NOT_REWOUND = ["--exclude=.git", *(f"--exclude={name}/" for name in _BUILT.spli
 _BUILT_IN = {
     "session-created.d/10-worktree.sh": f"""#!/bin/sh
 [ ! -d "$SPWN_WORKTREE" ] || exit 0
-git worktree add --quiet -b "$SPWN_BRANCH" "$SPWN_WORKTREE" "$SPWN_BASE_BRANCH" || exit
+# One at a time: git fails if it reads another worktree's half-written files.
+lock=$(git rev-parse --git-common-dir)/adding-worktree
+for _ in $(seq 600); do mkdir "$lock" 2>/dev/null && break; sleep 0.1; done
+git worktree add --quiet -b "$SPWN_BRANCH" "$SPWN_WORKTREE" "$SPWN_BASE_BRANCH"
+status=$?
+rmdir "$lock"
+[ $status = 0 ] || exit $status
 for built in {_BUILT}; do
   [ ! -d "$built" ] || [ -e "$SPWN_WORKTREE/$built" ] || cp -pR "$built" "$SPWN_WORKTREE/"
 done
