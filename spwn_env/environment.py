@@ -135,6 +135,15 @@ class Environment:
         state.env = plan.env | plan.command_env
         return plan
 
+    def prepared_plan(self, *, for_setup: bool = False) -> Plan:
+        """Return the Plan for the provider, with all that it needs in place on the host."""
+        for feature in () if for_setup else self.features:
+            feature.before_plan()
+        plan = self.plan(for_setup=for_setup)
+        for feature in self.features:
+            feature.after_plan(plan)
+        return plan
+
     def inspect(self) -> Observation:
         return self.workspace.inspect(self.provider.inspect())
 
@@ -145,7 +154,7 @@ class Environment:
             if (why := feature.refresh()) and not (mounting and mounting.restarts_unnoticed):
                 return Observation("stopped", why, needs_restart=True)
             if why:
-                self.provider.start(self.plan, restart=True)
+                self.provider.start(self.prepared_plan, restart=True)
                 self.session.save()
         self._note_variables()
         self.entry.resume()
@@ -155,7 +164,7 @@ class Environment:
         with self.entry.paused():
             if self.provider.control:  # services that start again need the values
                 share(self.provider)
-            self.provider.start(self.plan, restart=restart)
+            self.provider.start(self.prepared_plan, restart=restart)
             if (seen := self.inspect()).status == "missing":
                 raise Lost(f"it {seen.why}", "Try again.")
             self.install()
@@ -177,7 +186,7 @@ class Environment:
         with self.entry.paused() if forwards or spec.provider == "local" else nullcontext():
             for feature in self.features:
                 feature.reconfigure(keys)
-            plan = self.plan()
+            plan = self.prepared_plan()
             if self.provider.updating:
                 self.provider.updating.update(plan, keys)
             self.install()
@@ -239,4 +248,4 @@ class Environment:
     def _note_variables(self) -> None:
         """Adopt today's Plan for a record that has none."""
         if self.session.state.env is None:
-            self.plan()
+            self.prepared_plan()

@@ -33,9 +33,15 @@ class Feature(Part):
     def prepare(self) -> None:
         """Make the choices for a new environment, and note them in the record."""
 
+    def before_plan(self) -> None:
+        """Fetch or renew what `gather` will read. Also called for a restart and a live change, but
+        not for a cached setup's environment."""
+
     def gather(self, facts: Facts) -> None:
-        """Add what the Plan needs from the host, and make the folders that it will mount.
-        Also called before a restart."""
+        """Add what the Plan needs from the host. Only read: write no file and no state."""
+
+    def after_plan(self, plan: Plan) -> None:
+        """Make the folders and files that the Plan mounts, before the provider is given it."""
 
     def inside_files(self) -> dict[str, str]:
         """Return texts by name, for the folder from which commands start. One in a subfolder is
