@@ -19,10 +19,10 @@ from spwn_env.model import copies
 from spwn_env.model.plan import Facts, Plan
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Spec
+from spwn_env.model.system import time_zone
 from spwn_env.providers import registry, support
 from spwn_env.providers.base import Keep, Observation, Resolution
 from spwn_env.util import output
-from spwn_env.util.time_zone import time_zone
 from spwn_env.workspaces.base import Workspace
 from spwn_env.workspaces.git.check import GitCheck
 

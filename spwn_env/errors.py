@@ -2,6 +2,7 @@
 
 import errno
 import subprocess
+from typing import Literal, NamedTuple
 
 COULD_NOT_ENTER = 125
 
@@ -60,3 +61,16 @@ def explain(error: SpwnEnvError | OSError | subprocess.TimeoutExpired) -> SpwnEn
             f"The disk is full{where}.", "Free some space (`spwn-env gc` may help) and try again."
         )
     return SpwnEnvError(f"{error.strerror or error}{where}.", "Fix that, then try again.")
+
+
+class Finding(NamedTuple):
+    """One line of a diagnosis."""
+
+    check: str
+    status: Literal["ok", "warning", "error"]
+    message: str
+    remedy: str | None = None
+
+
+def failed(check: str, error: SpwnEnvError) -> Finding:
+    return Finding(check, "error", error.cause, error.remedy)

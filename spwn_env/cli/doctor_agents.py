@@ -14,11 +14,10 @@ import msgspec
 from spwn_env.cli import status
 from spwn_env.entry import launcher
 from spwn_env.environment import Environment
-from spwn_env.errors import SpwnEnvError
+from spwn_env.errors import Finding, SpwnEnvError
 from spwn_env.features.access.api_keys import Routes
 from spwn_env.features.agents import Agent, agents_in_use, collecting, programs, variables
 from spwn_env.features.agents.feature import Agents
-from spwn_env.model.finding import Finding
 from spwn_env.model.repo import Repo
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Spec

@@ -6,7 +6,7 @@ from functools import partial
 
 from spwn_env.cli import doctor_agents
 from spwn_env.config.detect import detect
-from spwn_env.model.finding import Finding
+from spwn_env.errors import Finding
 from spwn_env.model.repo import Repo
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Spec

@@ -15,7 +15,7 @@ from spwn_env.config.approval import visible
 from spwn_env.entry import launcher
 from spwn_env.environment import Environment
 from spwn_env.errors import FAILURES, SpwnEnvError, UsageError
-from spwn_env.model import git_state, notices
+from spwn_env.model import git_state
 from spwn_env.model.session import Session
 from spwn_env.util.git import Change
 from spwn_env.workspaces import archive
@@ -144,7 +144,7 @@ def accept(args: Namespace) -> None:
     workspace, repo = Environment(session).workspace, session.repo
     with suppress(*FAILURES):  # what is held already needs no environment
         workspace.sync()
-    notices.take(session)
+    session.take_notices()
     if not (changes := _chosen(session, paths)):
         print("Nothing is held.")
         return
@@ -169,7 +169,7 @@ def accept(args: Namespace) -> None:
     print(f"Applied in {repo.worktree}.")
     with suppress(*FAILURES):  # else the session's next command brings the commits that waited
         workspace.sync()
-    notices.show(session)
+    session.show_notices()
 
 
 def _chosen(session: Session, paths: list[str]) -> list[Change]:

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from spwn_env.cli.commands import Group, argument
 from spwn_env.errors import SetupFailed, SpwnEnvError
-from spwn_env.model import notices
 from spwn_env.model.session import Session, all_sessions
 from spwn_env.util import output
 
@@ -98,7 +97,7 @@ def remote(args: Namespace) -> int:
     try:
         Environment(session).workspace.sync("host" if args.action == "catch-up" else "both")
     finally:
-        notices.show(session)
+        session.show_notices()
     return 0
 
 

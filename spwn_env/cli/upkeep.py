@@ -15,10 +15,9 @@ from spwn_env import config, lifecycle
 from spwn_env.cli import common, doctor_agents, doctor_tools, status
 from spwn_env.cli.commands import Group, flag
 from spwn_env.config import approval
-from spwn_env.errors import SpwnEnvError
+from spwn_env.errors import Finding, SpwnEnvError, failed
 from spwn_env.features.agents import programs
 from spwn_env.integrations import leases, spwn
-from spwn_env.model.finding import Finding, failed
 from spwn_env.model.repo import Repo, find_repo
 from spwn_env.model.session import Session, all_sessions, loaded_sessions
 from spwn_env.model.spec import Spec

@@ -12,7 +12,6 @@ from spwn_env.entry import launcher, supervisor_client
 from spwn_env.entry.base import Entry
 from spwn_env.features import secrets
 from spwn_env.features.ports import Ports
-from spwn_env.model import notices
 from spwn_env.model.session import BIN_INSIDE
 from spwn_env.util import output
 
@@ -58,7 +57,7 @@ class SupervisedEntry(Entry):
         is_forwarded = bool(self.provider.forwarding.command())
         if is_forwarded and not is_running and Ports(self.provider).reclaim():
             self.install()
-        notices.show(session)
+        session.show_notices()
         if is_running:
             return
         supervisor_client.start(session)

@@ -15,8 +15,7 @@ from spwn_env.errors import SpwnEnvError
 from spwn_env.features.agents import AGENTS
 from spwn_env.features.base import Feature
 from spwn_env.features.settings_files import merged_file, relocate, with_footer
-from spwn_env.model.files import File
-from spwn_env.model.plan import Facts, Plan
+from spwn_env.model.plan import Facts, File, Plan
 from spwn_env.model.session import BIN_INSIDE
 from spwn_env.model.spec import Mount
 from spwn_env.providers.base import Provider

@@ -10,7 +10,7 @@ from subprocess import TimeoutExpired
 from spwn_env.errors import FAILURES, CopyFailed, SpwnEnvError, Unreachable, explain
 from spwn_env.features import setup_git
 from spwn_env.model import setup_files
-from spwn_env.model.ignored_files import IgnoredFiles
+from spwn_env.model.copies import IgnoredFiles
 from spwn_env.model.plan import Plan
 from spwn_env.model.repo import Repo
 from spwn_env.model.session import Session

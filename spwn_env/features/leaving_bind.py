@@ -8,7 +8,7 @@ import tempfile
 from shlex import join, quote
 
 from spwn_env.features.base import Feature
-from spwn_env.model.ignored_files import IgnoredFiles
+from spwn_env.model.copies import IgnoredFiles
 from spwn_env.model.plan import Plan
 from spwn_env.model.session import Session
 from spwn_env.transports.shell import Shell

@@ -5,7 +5,6 @@ from collections.abc import Collection
 
 from spwn_env.errors import SpwnEnvError
 from spwn_env.features.base import Feature
-from spwn_env.model import notices
 from spwn_env.model.plan import port_url, port_variables
 from spwn_env.model.session import loaded_sessions, ports_lock
 from spwn_env.util import files
@@ -49,7 +48,7 @@ class Ports(Feature):
             self.session.save()
             for name in moved:
                 taken = f"Another program took the address of port {name}."
-                notices.post(self.session, f"{taken} It is now at {record.ports[name]}.")
+                self.session.post_notice(f"{taken} It is now at {record.ports[name]}.")
         return bool(moved)
 
     def _choose(self, names: list[str], avoid: set[int], held: Collection[int] = ()) -> None:

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from spwn_env.model.files import File
 from spwn_env.model.record import Paths
 from spwn_env.model.repo import Repo
 from spwn_env.model.spec import Command, Limits, Mount, Services
@@ -21,6 +21,27 @@ _WEB_PORTS = r"80|[358]00\d|8\d\d\d|4200|5173|9200|15672"
 _DATA_PORTS = r"1025|1883|1433|3306|4222|5432|5672|6379|9092|11211|27017"
 
 HostValues = Mapping[str, str | None]  # the host's variables that services read; None if unset
+Mode = Literal[
+    "copy",  # the session may change it
+    "read-only",  # mounted, or copied where that cannot be done
+    "shared",  # a host folder that is mounted, or else left to the sync
+    "program",  # mounted, or uploaded once per machine
+    "root",  # a copy that only root can change
+]
+
+
+class File(NamedTuple):
+    """A file or folder that an environment gets from the host; features/files.py delivers it."""
+
+    target: str
+    source: bytes | Path | str | None  # a str is where a link leads; None removes an old copy
+    mode: Mode = "copy"
+    permissions: int = 0o600
+    # To keep the session's changes to a copy: the file inside that records what it was last given.
+    baseline: str = ""
+    footer: bytes = b""  # text of ours at the end of such a copy
+    alias: str = ""  # a second target, if the source is mounted
+    moved: Mapping[str, str] = {}  # host paths to replace in its scripts, if it is uploaded
 
 
 class Facts(Struct):

@@ -16,7 +16,7 @@ from spwn_env.model import migrations
 from spwn_env.model.record import RECORD_VERSION, Paths, Record, State
 from spwn_env.model.repo import Repo, Setting
 from spwn_env.model.spec import Spec
-from spwn_env.util import files
+from spwn_env.util import files, output
 
 LAUNCHER_NAME = "enter"
 # Where an isolated environment sees the session's scripts, its run folder, and agents' programs.
@@ -27,6 +27,8 @@ BIN_INSIDE = f"{_ROOT_INSIDE}/bin"
 # One path that leads to the worktree in every session, for files that record where they were made.
 PORTABLE_WORKTREE = f"{SCRIPTS_INSIDE}/worktree"
 _RECORD_MARK = b"\n# record: "
+_MOST_NOTICES = 10
+_unwritten: dict[Path, list[str]] = {}  # by session folder: notices that a full disk would not take
 
 
 class _File:
@@ -245,6 +247,33 @@ class Session:
     def note_failure(self, name: str, error: SpwnEnvError) -> None:
         self.state.failures[name] = error.cause, error.remedy
 
+    def post_notice(self, text: str) -> None:
+        """Leave a warning for the user from the background, where there is nobody to tell."""
+        line = output.harmless(text).replace("\n", " ")
+        with suppress(OSError):
+            _append(self.log, line)
+        try:
+            _append(self.notices, line)
+        except OSError:
+            _unwritten.setdefault(self.folder, []).append(line)
+
+    def take_notices(self) -> list[str]:
+        """Return the notices that nobody has seen yet."""
+        taken = self.folder / f"notices.{os.urandom(4).hex()}"
+        lines = _unwritten.pop(self.folder, [])
+        with suppress(OSError):
+            self.notices.rename(taken)
+            lines[:0] = taken.read_text(errors="replace").splitlines()
+            taken.unlink()
+        lines = list(dict.fromkeys(lines))
+        if len(lines) > _MOST_NOTICES:
+            lines[_MOST_NOTICES:] = [f"`spwn-env logs` has {len(lines) - _MOST_NOTICES} more."]
+        return lines
+
+    def show_notices(self) -> None:
+        for line in self.take_notices():
+            output.warn(line)
+
     def keep(self) -> None:
         """It lasts until `down`, even if a host's hook made it to expire when idle."""
         self.expires.unlink(missing_ok=True)
@@ -342,3 +371,8 @@ def _encode(id: str) -> str:
 def _decode(name: str) -> str:
     raw = re.sub(rb"%([0-9A-F]{2})", lambda match: bytes([int(match[1], 16)]), os.fsencode(name))
     return raw.decode(errors="replace")
+
+
+def _append(path: Path, line: str) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "wb") as file:
+        file.write(f"{line}\n".encode())

@@ -1,6 +1,9 @@
-"""What is known of an environment before anything is put in it."""
+"""What is known of the host and of an environment, before anything is put in it."""
 
+import os
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -76,3 +79,14 @@ def parse_probe(printed: bytes) -> tuple[System, dict[str, str]]:
     user, home = plain.get("USER", ""), plain.get("HOME", "/")
     policies = found.pop("policies", "").split()
     return System(user, home, shell, machine, libc, found, added, policies=policies), plain
+
+
+def time_zone() -> str:
+    """Return the name of the host's zone, a space, and its POSIX rule. Empty for UTC."""
+    name = os.environ.get("TZ", "").removeprefix(":")
+    path = Path("/usr/share/zoneinfo", name or "/etc/localtime")
+    with suppress(OSError):
+        rule = path.read_bytes().rstrip(b"\n").rpartition(b"\n")[2].decode(errors="replace")
+        name = (name if name[:1] not in "/" else str(path.resolve())).rpartition("zoneinfo/")[2]
+        return "" if rule == "UTC0" or not rule.isprintable() else f"{name} {rule}"
+    return f"{name} {name}" if name else ""

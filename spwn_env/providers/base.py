@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
-from spwn_env.model.finding import Finding
+from spwn_env.errors import Finding
 from spwn_env.model.plan import Plan
 from spwn_env.model.record import Paths
 from spwn_env.model.session import Session

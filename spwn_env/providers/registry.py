@@ -5,7 +5,7 @@ Each is imported only when it is needed, because imports are much of the time th
 
 from collections.abc import Callable, Iterator
 
-from spwn_env.model.finding import Finding
+from spwn_env.errors import Finding
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Spec
 from spwn_env.providers.base import Leftover, Provider

@@ -11,7 +11,7 @@ from spwn_env.model.plan import Plan
 from spwn_env.model.session import Session
 
 if TYPE_CHECKING:
-    from spwn_env.model.ignored_files import IgnoredFiles
+    from spwn_env.model.copies import IgnoredFiles
 
 
 class Written(NamedTuple):

@@ -13,7 +13,6 @@ from spwn_env.features.access import calls
 from spwn_env.features.access.channel import Broken
 from spwn_env.features.access.router import Router
 from spwn_env.features.ports import Ports
-from spwn_env.model import notices
 from spwn_env.providers.base import Provider
 from spwn_env.supervisor import Task
 from spwn_env.util import files
@@ -102,7 +101,7 @@ class PortForwarder(Task):
                 connections = self._connection.connections
                 has_failed = bool(process and process.poll())
                 if has_failed and not had_failed:
-                    notices.post(self._session, "The ports could not be forwarded. Trying again.")
+                    self._session.post_notice("The ports could not be forwarded. Trying again.")
                 had_failed = has_failed
                 if has_failed or not process:
                     process = self._start()

@@ -18,7 +18,6 @@ from spwn_env import scripts
 from spwn_env.config import secret_store
 from spwn_env.errors import FAILURES, Unreachable, explain
 from spwn_env.features import secrets
-from spwn_env.model import notices
 from spwn_env.providers.base import Provider
 from spwn_env.supervisor import Task
 from spwn_env.supervisor.sync_loop import SyncLoop
@@ -168,7 +167,7 @@ class SupervisedPanes(Task):
                     self._loop.command_started(pane.token, terminal=request[1])
                 else:
                     verdict, has_ended = self._leave(pane)
-                for notice in notices.take(self._session):
+                for notice in self._session.take_notices():
                     pane.say(f"warning: {notice}")
                 pane.send(verdict)
             if not has_ended:

@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import NoReturn
 
 from spwn_env.errors import FAILURES, Unreachable
-from spwn_env.model import notices
 from spwn_env.model.session import Session
 from spwn_env.supervisor import Task
 from spwn_env.supervisor.watchers import HostWatcher, InsideWatcher, has_spare_instances
@@ -119,7 +118,7 @@ class SyncLoop(Task):
             raise
         except FAILURES as error:
             if (complaint := out_of_step(error)) != self._complaint:
-                notices.post(self._session, complaint)
+                self._session.post_notice(complaint)
             self._complaint, self._retry_seconds = complaint, min(60, self._retry_seconds * 2)
             self._retry_at = time.monotonic() + self._retry_seconds
             return None

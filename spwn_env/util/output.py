@@ -1,10 +1,12 @@
-"""What we tell the user. All of it goes to stderr, where a host may also look for commands."""
+"""What we tell the user: in logs, and on stderr, where a host may also look for commands."""
 
+import fcntl
 import os
 import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 verbose = bool(os.environ.get("SPWN_ENV_VERBOSE"))
 
@@ -12,6 +14,9 @@ _secrets: set[str] = set()
 # Shorter values, such as "1" or "true", would blank out ordinary text.
 _SHORTEST_SECRET = 6
 _CONTROL = r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]"
+MAX_LOG_BYTES = 8 << 20
+_START_BYTES, _END_BYTES = 1 << 20, 2 << 20
+_GAP = b"[spwn-env: this log grew too long, so lines are left out here]\n"
 
 
 def hide(values: Iterable[str]) -> None:
@@ -53,3 +58,16 @@ def trace(what: str, seconds: float) -> None:
     if verbose:
         first, more, _ = what.partition("\n")  # the rest is one of our scripts
         say(f"[{seconds * 1000:.0f} ms] {first}{'…' if more else ''}")
+
+
+def log(path: Path, lines: bytes) -> None:
+    """Append to a log, whose middle goes if it grows too long. Several may write at once."""
+    with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600), "r+b", 0) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.write(lines)
+        if (size := file.tell()) <= MAX_LOG_BYTES:
+            return
+        start = os.pread(file.fileno(), _START_BYTES, 0).partition(_GAP)[0]
+        end = os.pread(file.fileno(), _END_BYTES, size - _END_BYTES)
+        file.truncate(start.rfind(b"\n") + 1)
+        file.write(_GAP + end[end.find(b"\n") + 1 :])

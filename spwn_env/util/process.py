@@ -14,7 +14,7 @@ from typing import IO, NamedTuple
 
 from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError
-from spwn_env.util import logs, output
+from spwn_env.util import output
 from spwn_env.util.files import PACKAGE
 
 _LONGEST_LINE = 1 << 16
@@ -103,14 +103,14 @@ def stream(
     tail: deque[str] = deque(maxlen=20)
     tied = ["/bin/sh", str(scripts.FOLDER / "host/tied.sh"), *argv]
     pipe = subprocess.PIPE
-    logs.append(log, b"")
+    output.log(log, b"")
     with subprocess.Popen(
         tied, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, env=env, cwd=cwd, bufsize=0
     ) as child:
         assert child.stdin and child.stdout
         for lines in _read_lines(child, child.stdout, on_silence):
             text = output.harmless(lines)
-            logs.append(log, text.encode() + b"\n")
+            output.log(log, text.encode() + b"\n")
             tail.extend(text.split("\n"))
             if on_line:
                 for line in text.split("\n"):

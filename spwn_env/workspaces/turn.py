@@ -12,7 +12,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from spwn_env.errors import FAILURES, SpwnEnvError, explain
-from spwn_env.model import notices
 from spwn_env.model.repo import Repo
 from spwn_env.util import files, output
 from spwn_env.util.git import Git, without_hooks
@@ -64,7 +63,7 @@ def stage(workspace: Workspace) -> None:
         (folder / "refused").touch()
         _copy_index(repo, index)
         said = f"A turn was not committed; the next one takes its changes along. {explain(error)}"
-        notices.post(session, said)
+        session.post_notice(said)
         output.warn(said)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from spwn_env.transports import LocalTransport
 from spwn_env.transports.shell import ScriptFailed, Shell
-from spwn_env.util import globs, logs
+from spwn_env.util import globs, output
 from tests.support.user import write
 
 FILES = ["a/.env", "a/b/x.json", "a/.hidden/x.json", "c/x.json", "x.json", "[id]/x.json"]
@@ -32,8 +32,8 @@ def test_globs_enter_no_link_git_folder_or_other_worktree(tmp_path):
 def test_a_long_log_keeps_its_start_and_its_end(tmp_path):
     log = tmp_path / "log"
     for lines in (b"first\n", *[(b"x" * 999 + b"\n") * 1000] * 30, b"last\n"):
-        logs.append(log, lines)
-        assert log.stat().st_size <= logs.MAX_BYTES
+        output.log(log, lines)
+        assert log.stat().st_size <= output.MAX_LOG_BYTES
     first, *middle, last = log.read_text().splitlines()
     assert (first, last) == ("first", "last")
     assert ["left out" in line for line in middle if line != "x" * 999] == [True]

@@ -8,7 +8,6 @@ from unittest import mock
 import pytest
 
 from spwn_env.errors import SpwnEnvError
-from spwn_env.model import notices
 from spwn_env.model.session import Session
 from spwn_env.supervisor import sync_loop, watchers
 from spwn_env.supervisor.sync_loop import SyncLoop
@@ -55,7 +54,7 @@ def test_a_failure_is_tried_again_and_told_once(running):
     running.start()
     assert running.synced.get(timeout=30) == "old"
     assert running.session.log.read_text().count("It is locked.") == 1
-    assert "out of step. It is locked." in notices.take(running.session)[0]
+    assert "out of step. It is locked." in running.session.take_notices()[0]
 
 
 def test_the_hosts_second_watcher_ends_when_sessions_become_many(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from spwn_env.features.access.channel import Channel, Flow
 from spwn_env.model.session import Session
-from spwn_env.util import logs, output
+from spwn_env.util import output
 
 # Between scripts/inside/call.pl and us, a message is a kind, a length, and that many bytes.
 _HEADER = struct.Struct("!BI")
@@ -29,7 +29,7 @@ def log(session: Session, key: str, text: str) -> None:
     """Add a line to the access log, which `spwn-env logs` shows."""
     line = " ".join(output.harmless(text).split())[:_LONGEST_LINE]
     with suppress(OSError):
-        logs.append(session.access_log, f"{time.strftime('%F %T')} {key}: {line}\n".encode())
+        output.log(session.access_log, f"{time.strftime('%F %T')} {key}: {line}\n".encode())
 
 
 def scratch(session: Session) -> Path:

@@ -14,7 +14,6 @@ from spwn_env.features.access.channel import Broken, Channel, Flow
 from spwn_env.features.access.feature import URL_COMMAND, grants_of
 from spwn_env.features.access.grant import COMMANDS, Inside, Refused
 from spwn_env.features.access.urls import Urls
-from spwn_env.model import notices
 from spwn_env.model.plan import CHANNEL_PROCESS
 from spwn_env.providers.base import Provider
 from spwn_env.util import files, output
@@ -99,8 +98,7 @@ class Router:
             calls.log(self._session, self._listeners[text][0], f"refused: {why}")
         elif text in self._listeners and text not in self._reported:
             self._reported.add(text)
-            notices.post(
-                self._session,
+            self._session.post_notice(
                 f"`access.{self._listeners[text][0]}` cannot listen on port {text} inside: another "
                 "program has it, or it needs root. It will once the port is free.",
             )

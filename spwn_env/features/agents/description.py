@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from spwn_env.features.settings_files import parse, serialized, table_in
-from spwn_env.model.files import File
+from spwn_env.model.plan import File
 from spwn_env.model.repo import Repo
 from spwn_env.util.files import xdg_dir
 

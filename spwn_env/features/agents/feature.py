@@ -20,8 +20,7 @@ from spwn_env.features.agents import (
 from spwn_env.features.agents.description import OUR_SUBFOLDER, AgentFiles, Note
 from spwn_env.features.base import Feature
 from spwn_env.features.files import Files, can_mount, home_folder, program
-from spwn_env.model.files import File
-from spwn_env.model.plan import Facts, Plan
+from spwn_env.model.plan import Facts, File, Plan
 from spwn_env.providers.base import Keep
 from spwn_env.util import files, output
 

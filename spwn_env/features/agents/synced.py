@@ -16,7 +16,6 @@ from typing import NamedTuple
 import msgspec
 
 from spwn_env.features.agents import CLAUDE, Agent, agents_in_use, claude, login
-from spwn_env.model import notices
 from spwn_env.model.record import Paths
 from spwn_env.model.session import Session
 from spwn_env.scripts import assignments
@@ -181,8 +180,8 @@ class AgentSync:
     def _keep_beside(self, path: str, here: Path, listed: Listed, content: bytes) -> None:
         beside = here.with_name(f"{here.name}.conflict-{files.digest(content)[:7]}")
         files.write_atomically(beside, content)
-        notices.post(
-            self._session, f"Conflict: both sides changed {here}. The remote's version is {beside}."
+        self._session.post_notice(
+            f"Conflict: both sides changed {here}. The remote's version is {beside}."
         )
         self._note(path, listed.version, "")  # so the next command gets the host's
 

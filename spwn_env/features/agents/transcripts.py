@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from spwn_env.features.agents import CLAUDE, Agent, agents_in_use, claude, login
-from spwn_env.model.files import File
+from spwn_env.model.plan import File
 from spwn_env.model.session import Session
 from spwn_env.util import files
 

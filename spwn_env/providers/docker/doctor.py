@@ -8,8 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from spwn_env.errors import SpwnEnvError
-from spwn_env.model.finding import Finding, failed
+from spwn_env.errors import Finding, SpwnEnvError, failed
 from spwn_env.model.repo import Repo, find_repo
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Spec

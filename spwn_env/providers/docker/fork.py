@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from spwn_env.errors import SpwnEnvError
-from spwn_env.model.ignored_files import IgnoredFiles
+from spwn_env.model.copies import IgnoredFiles
 from spwn_env.model.record import Image
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Mount

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from spwn_env.errors import Lost, SpwnEnvError, Unreachable, UsageError
-from spwn_env.model.finding import Finding
+from spwn_env.errors import Finding, Lost, SpwnEnvError, Unreachable, UsageError
 from spwn_env.model.plan import CHANNEL_PROCESS, KEPT_VARIABLE, Plan
 from spwn_env.model.record import Endpoint, Image, Paths
 from spwn_env.model.repo import Repo

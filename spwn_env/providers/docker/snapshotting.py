@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from spwn_env import scripts
 from spwn_env.model import setup_files
-from spwn_env.model.ignored_files import IgnoredFiles
+from spwn_env.model.copies import IgnoredFiles
 from spwn_env.model.plan import Plan
 from spwn_env.model.record import Image
 from spwn_env.model.session import Session

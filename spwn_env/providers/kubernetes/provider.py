@@ -8,8 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from spwn_env.errors import SpwnEnvError, Unreachable
-from spwn_env.model.finding import Finding
+from spwn_env.errors import Finding, SpwnEnvError, Unreachable
 from spwn_env.model.plan import Plan
 from spwn_env.model.record import Paths
 from spwn_env.model.session import Session, all_sessions, owner_of

@@ -8,7 +8,7 @@ from pathlib import Path
 from shlex import join
 
 from spwn_env import scripts
-from spwn_env.model.finding import Finding
+from spwn_env.errors import Finding
 from spwn_env.model.plan import Plan
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Spec

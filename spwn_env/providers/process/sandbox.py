@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from spwn_env import scripts
-from spwn_env.errors import SpwnEnvError, UsageError
-from spwn_env.model.finding import Finding
+from spwn_env.errors import Finding, SpwnEnvError, UsageError
 from spwn_env.model.plan import Plan
 from spwn_env.model.session import SCRIPTS_INSIDE
 from spwn_env.model.spec import DEFAULT_PIDS, Mount, Spec

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from shlex import quote
 
-from spwn_env.model.finding import Finding
+from spwn_env.errors import Finding
 from spwn_env.model.record import Paths
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Spec

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from spwn_env.model import notices, protected
+from spwn_env.model import protected
 from spwn_env.model.session import Session
 from spwn_env.util import files
 from spwn_env.util.git import Change, Content, Entry
@@ -145,7 +145,7 @@ class PrivateFiles:
                 yield parent, [name for name in (*names, *links) if name != ".git"]
 
     def _report(self, text: str) -> None:
-        notices.post(self._session, text)
+        self._session.post_notice(text)
 
 
 def make_folder(session: Session, name: str) -> None:
@@ -174,8 +174,7 @@ def remove_folder(session: Session, name: str) -> None:
 def alert(session: Session, what: str) -> None:
     with open(session.alerts, "a", errors="replace") as alerts:
         alerts.write(f"{what}\n")
-    notices.post(
-        session,
+    session.post_notice(
         f"{what}. It steers what runs on your machine, and the session can write it. "
         "If that was not you, undo it before you run git or an agent there.",
     )

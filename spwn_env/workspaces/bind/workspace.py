@@ -13,7 +13,7 @@ from pathlib import Path
 from shlex import quote
 
 from spwn_env.errors import FAILURES, SpwnEnvError, explain
-from spwn_env.model import notices, protected
+from spwn_env.model import protected
 from spwn_env.model.plan import Facts, Plan
 from spwn_env.model.session import PORTABLE_WORKTREE, RUN_INSIDE, SCRIPTS_INSIDE, all_sessions
 from spwn_env.model.spec import Mount
@@ -180,7 +180,7 @@ class BindWorkspace(Workspace):
             with suppress(FileNotFoundError):
                 session.private_git.rename(kept)
                 output.warn(f"{explain(error).cause}\nCommits that are not here are in {kept}.")
-        notices.show(session)
+        session.show_notices()
 
     def remove(self, keep: Keep) -> None:
         session, state = self.session, self.session.state

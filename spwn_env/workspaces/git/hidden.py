@@ -9,12 +9,11 @@ import codecs
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from shlex import quote
 
 from spwn_env import scripts
-from spwn_env.model import git_state, notices
+from spwn_env.model import git_state
 from spwn_env.model.repo import GUARD, Repo
 from spwn_env.model.session import Session
 from spwn_env.transports.shell import Shell
@@ -33,7 +32,7 @@ def follow(session: Session, history: History, shell: Shell) -> None:
     functions = scripts.assignments(work=session.repo.worktree) + scripts.source("inside/hidden.sh")
     ask = f"own_rules {quote(session.paths.scripts)} | hidden --exclude=/.claude/worktrees/"
     printed = os.fsdecode(shell.run(functions + ask))
-    Hidden(session.repo, history, partial(notices.post, session)).replace(printed.split("\n"))
+    Hidden(session.repo, history, session.post_notice).replace(printed.split("\n"))
 
 
 def users_rules(repo: Repo, config: Mapping[str, str]) -> tuple[str, str]:

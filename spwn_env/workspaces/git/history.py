@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from shlex import join, quote
 from tempfile import TemporaryFile
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from spwn_env import scripts
-from spwn_env.model import git_state, notices
+from spwn_env.model import git_state
 from spwn_env.model.git_state import DETACHED, Carried, HistoryState, Look, View
 from spwn_env.model.protected import is_in_worktree
 from spwn_env.model.repo import Repo, find_repo
@@ -85,7 +85,7 @@ class History:
             path=session.history_file,
             base=session.record.request.base or "",
             remedy=f"To review it: spwn-env accept {quote(session.short_id)}",
-            report=partial(notices.post, session),
+            report=session.post_notice,
         )
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from spwn_env import scripts
 from spwn_env.errors import FAILURES, SpwnEnvError, Unreachable
 from spwn_env.features import secrets
 from spwn_env.features.agents.synced import AgentSync
-from spwn_env.model import copies, notices
+from spwn_env.model import copies
 from spwn_env.providers.base import Provider
 from spwn_env.transports.shell import Shell
 from spwn_env.util import files
@@ -99,7 +99,7 @@ class Connection:
             except FAILURES as error:
                 if isinstance(error, Unreachable) or not for_command:
                     raise
-                notices.post(self._session, out_of_step(error))
+                self._session.post_notice(out_of_step(error))
                 if not self._has_files:
                     raise FilesLeftBehind from error
                 return Synced()
@@ -229,7 +229,7 @@ class Connection:
             folder=session.sync_dir,
             kept=session.kept_dir,
             extra=copies.synced(session.repo, session.spec.copy),
-            report=partial(notices.post, session),
+            report=session.post_notice,
             started=self._started,
         )
         self._started = None

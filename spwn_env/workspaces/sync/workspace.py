@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError, Unreachable, UsageError, explain
 from spwn_env.features.agents import agents_in_use, login
-from spwn_env.model import copies, notices
+from spwn_env.model import copies
 from spwn_env.model.plan import Facts, Plan
 from spwn_env.model.system import System
 from spwn_env.providers.base import Keep, Observation, Storage
@@ -164,7 +164,7 @@ class SyncWorkspace(Workspace):
                 self._storage.disconnect()
                 raise self._refusal(error) from None
         finally:
-            notices.show(self.session)
+            self.session.show_notices()
 
     def remove(self, keep: Keep) -> None:
         self._storage.disconnect()
