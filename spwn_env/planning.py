@@ -2,8 +2,18 @@
 
 from copy import deepcopy
 
+from msgspec.structs import replace
+
 from spwn_env.errors import UsageError
-from spwn_env.model.plan import PROXY_HOST, Facts, MainCommand, Plan, host_ports_in, port_variables
+from spwn_env.model.plan import (
+    PROXY_HOST,
+    Facts,
+    MainCommand,
+    Plan,
+    host_ports_in,
+    outline,
+    port_variables,
+)
 from spwn_env.model.spec import JOB_LABEL, NETWORK_KEYS, Services, Spec
 from spwn_env.model.system import Machine
 from spwn_env.providers import support
@@ -30,16 +40,11 @@ def check(spec: Spec, machine: Machine) -> None:
 
 
 def build_plan(spec: Spec, facts: Facts) -> Plan:
-    plan = Plan(
+    plan = replace(
+        outline(spec, facts.paths),
         system=facts.system,
-        paths=facts.paths,
         image=facts.image,
         for_setup=facts.for_setup,
-        platform=spec.platform,
-        user=spec.user,
-        has_steps=bool(spec.steps),
-        limits=spec.limits,
-        run_args=spec.run_args,
         main_command=_main_command(spec),
         env=port_variables(facts.ports),
         command_env=facts.command_env | _shell_settings(spec, facts) | _programs(spec, facts),
@@ -47,7 +52,6 @@ def build_plan(spec: Spec, facts: Facts) -> Plan:
         files=list(facts.files),
         copy=facts.copy,
         worktree=facts.worktree,
-        second_paths=(spec.workspace_folder, *spec.other_folders) if spec.workspace_folder else (),
         former_worktrees=tuple(facts.former_worktrees),
         outputs=list(facts.outputs),
         ports=dict(facts.ports),

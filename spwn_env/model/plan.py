@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from spwn_env.model.record import Paths
 from spwn_env.model.repo import Repo
-from spwn_env.model.spec import Command, Limits, Mount, Services
+from spwn_env.model.spec import Command, Kubernetes, Limits, Mount, Services, Spec
 from spwn_env.model.system import System
 
 CHANNEL_PROCESS = "spwn-env-channel"  # in the command line of the channel's end inside
@@ -85,7 +85,7 @@ class Plan(Struct):
 
     system: System
     paths: Paths
-    image: str = ""  # the tag of the derived image
+    image: str = ""  # the tag of the derived image; in an outline, the config's image
     for_setup: bool = False
     platform: str | None = None
     user: str | None = None  # as the config names it
@@ -110,6 +110,8 @@ class Plan(Struct):
     services: dict[str, Any] = {}  # by name, in Compose's JSON
     compose: Services | None = None  # the project that they are part of
     allow: tuple[str, ...] | None = None  # None: the network is open
+    open_loopback: bool = False  # whether a VM may lead the session to the host's loopback
+    kubernetes: Kubernetes = Kubernetes()
 
     @property
     def has_mounts_in_copy(self) -> bool:
@@ -120,6 +122,24 @@ class Plan(Struct):
         """Keep one mount per target, the last one given, and each after those that it lies in."""
         by_target = {mount.target: mount for mount in (*self.mounts, *mounts)}
         self.mounts = sorted(by_target.values(), key=lambda mount: mount.target.count("/"))
+
+
+def outline(spec: Spec, paths: Paths) -> Plan:
+    """Return the first Plan, which has only the config's settings. A pod is made of it, because
+    only a running pod can tell its system."""
+    return Plan(
+        system=System(user="", home=""),
+        paths=paths,
+        image=spec.image or "",
+        platform=spec.platform,
+        user=spec.user,
+        has_steps=spec.has_steps,
+        limits=spec.limits,
+        run_args=spec.run_args,
+        second_paths=(spec.workspace_folder, *spec.other_folders) if spec.workspace_folder else (),
+        open_loopback=spec.open_loopback,
+        kubernetes=spec.kubernetes,
+    )
 
 
 def host_ports_in(text: str) -> set[int]:

@@ -9,8 +9,10 @@ from spwn_env.model.repo import Repo
 from spwn_env.model.session import Session
 from spwn_env.model.spec import DEFAULT_PIDS, Limits, Mount, Spec
 from spwn_env.model.system import System
+from spwn_env.providers.docker import vm
 from spwn_env.providers.docker.container_spec import IDLE, ContainerSpec
 from spwn_env.providers.docker.engine import Engine
+from spwn_env.providers.docker.loopback import Loopback
 from spwn_env.providers.docker.main_container import describe
 from spwn_env.providers.docker.provider import DockerProvider
 from spwn_env.providers.mounts import NO_COPY
@@ -139,8 +141,9 @@ def test_each_field_reaches_both_the_api_and_the_command():
         assert other.request() != plain.request() or name == "platform", name  # it is in the URL
 
 
-def test_create_needs_nothing_of_the_config_but_the_plan(tmp_path, monkeypatch):
-    created = []
+@pytest.mark.parametrize("product", [None, vm.DESKTOP], ids=["plain", "in a VM"])
+def test_create_needs_nothing_of_the_config_but_the_plan(tmp_path, monkeypatch, product):
+    created, closed = [], []
 
     def answer(_, method, path, body=None, **__):
         if path.startswith("/containers/create"):
@@ -153,7 +156,10 @@ def test_create_needs_nothing_of_the_config_but_the_plan(tmp_path, monkeypatch):
     monkeypatch.setattr(Engine, "labelled", lambda *_: [])
     monkeypatch.setattr(Engine, "command_is_customised", lambda _: False)
     monkeypatch.delenv("DOCKER_DEFAULT_PLATFORM", raising=False)
-    monkeypatch.setattr("spwn_env.providers.docker.vm.behind", lambda _: None)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setattr(vm, "behind", lambda _: product)
+    monkeypatch.setattr(Loopback, "add_gate", lambda *_: None)
+    monkeypatch.setattr(Loopback, "close", lambda _, plan: closed.append(plan))
     session, paths = Session(tmp_path), Paths("/root", "/repo", "/cache")
     session.record = Record(id="one", request=Request("/repo"), created=0, repo=REPO)
     session.record.fingerprints["image"] = "base"
@@ -165,6 +171,7 @@ def test_create_needs_nothing_of_the_config_but_the_plan(tmp_path, monkeypatch):
     private = Mount("deps", "/repo/deps", kind="volume", private=True)
     plan = Plan(system(), paths, "derived", mounts=[private], copy=paths, ports={"3000": 21000})
     provider.create(replace(plan, second_paths=("/app",)))
+    assert len(closed) == bool(product)
     (main,) = (body["HostConfig"] for body in created if body["User"] == "agent")
     assert main["PortBindings"] == {"3000/tcp": [{"HostIp": "127.0.0.1", "HostPort": "21000"}]}
     mounts = {each["Target"]: each["Source"].removeprefix(session.name) for each in main["Mounts"]}

@@ -2,6 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from spwn_env.errors import UsageError
+from spwn_env.model.plan import outline
 from spwn_env.model.spec import Build, Cache, Features, Kubernetes, Limits, Mount, Services, Spec
 from spwn_env.providers import support
 from spwn_env.providers.kubernetes import manifest
@@ -15,7 +16,7 @@ def require(spec):
 
 
 def pod_of(spec=SPEC, **labels):
-    return manifest.pod("name", spec, manifest.paths("/a $(b)/c"), labels, {})
+    return manifest.pod("name", outline(spec, manifest.paths("/a $(b)/c")), labels, {})
 
 
 @pytest.mark.parametrize(
@@ -52,6 +53,13 @@ def test_a_disk_and_a_platform_are_asked_for():
     asked = {"ephemeral-storage": "1073741824"}
     assert pod["containers"][0]["resources"] == {"requests": asked, "limits": asked}
     assert pod["nodeSelector"]["kubernetes.io/arch"] == "arm64"
+
+
+def test_the_copy_is_mounted_at_each_path_of_a_devcontainer():
+    pod = pod_of(replace(SPEC, workspace_folder="/app/", other_folders=("/src",)))
+    mounts = pod["spec"]["containers"][0]["volumeMounts"]
+    paths = [each["mountPath"] for each in mounts if each.get("subPath") == "work"]
+    assert paths == ["/a $(b)/c", "/app", "/src"]
 
 
 def test_any_id_makes_a_valid_label():

@@ -52,16 +52,18 @@ _AFTER_CLOSING = (_BUSYBOX, "sh", "-c", _WAIT, "sh")
 _HOLD = f'"$@" && : >{_CLOSED} && exec sleep infinity'
 
 
-def must_close(spec: Spec) -> bool:
+def must_close(config: Spec | Plan) -> bool:
     """Tell whether a session in a VM has a way to the loopback that the user has not accepted."""
-    return not (spec.open_loopback or spec.allow is not None or "--network=none" in spec.run_args)
+    is_cut_off = config.allow is not None or "--network=none" in config.run_args
+    return not (config.open_loopback or is_cut_off)
 
 
-def check(spec: Spec) -> None:
+def check(config: Spec | Plan) -> None:
     """Raise if a container would use a network namespace that is not the session's to change."""
-    flags = (arg.partition("=") for arg in spec.run_args)
+    flags = (arg.partition("=") for arg in config.run_args)
     modes = [("the session", value) for flag, _, value in flags if flag == "--network"]
-    for name, service in spec.service_models.items():
+    services = config.services if isinstance(config, Plan) else config.service_models
+    for name, service in services.items():
         modes.append((f"service {name}", service.get("network_mode", "")))
     for who, mode in modes:
         if mode.partition(":")[0] in ("host", "container"):

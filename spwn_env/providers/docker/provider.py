@@ -71,7 +71,9 @@ class DockerProvider(Provider):
         from spwn_env.providers.docker.changing import DockerUpdating
 
         main, spec = self.container, self.spec
-        return DockerUpdating(main, spec, self.loopback, self.start_services, self._for_sidecar)
+        return DockerUpdating(
+            main, spec, self.loopback(spec), self.start_services, self._for_sidecar
+        )
 
     @cached_property
     def replacing(self) -> "DockerReplacing":  # type: ignore[override]
@@ -125,17 +127,16 @@ class DockerProvider(Provider):
             product, self.engine, lambda: self.derived_image().tag, self.session
         )
 
-    @property
-    def loopback(self) -> "Loopback | None":
+    def loopback(self, config: Spec | Plan) -> "Loopback | None":
         """What closes this computer's loopback, if the session would otherwise reach it. Raises
         for a config with which it cannot be closed."""
         if not (product := self.machine.vm):
             return None
         from spwn_env.providers.docker.loopback import Loopback, check, must_close
 
-        if not must_close(self.spec):
+        if not must_close(config):
             return None
-        check(self.spec)
+        check(config)
         return Loopback(product, self.container)
 
     @property
@@ -171,7 +172,7 @@ class DockerProvider(Provider):
         return Resolution({"image": image["Id"], **of_services}, metadata)
 
     def check(self) -> System:
-        loopback = self.loopback
+        loopback = self.loopback(self.spec)
         image = self._image_with_installs()
         for mount in self.spec.mounts:
             mounts.require_source(mount)
@@ -260,7 +261,7 @@ class DockerProvider(Provider):
     def start(self, plan: Callable[[], Plan], *, restart: bool) -> None:
         from spwn_env.providers.docker import network
 
-        main, plan, loopback = self.container, cache(plan), self.loopback
+        main, plan, loopback = self.container, cache(plan), self.loopback(self.spec)
         if not (found := main.find()):
             raise Lost("it was removed", "Try again.")
         if (status := found["State"]["Status"]) == "paused":
@@ -335,7 +336,7 @@ class DockerProvider(Provider):
             from spwn_env.providers.docker import services
 
             volume = f"{self.session.name}-work" if plan.copy else ""
-            services.start(self.container, plan, volume, self.loopback, is_repair=is_repair)
+            services.start(self.container, plan, volume, self.loopback(plan), is_repair=is_repair)
 
     def give_back(self, *folders: str) -> None:
         """Give the user what root made in the worktree, and in these folders of the host."""
@@ -367,7 +368,9 @@ class DockerProvider(Provider):
 
     def _for_sidecar(self) -> tuple[ContainerSpec, str]:
         """Describe a container that the session has not written to, and name its relay."""
-        if loopback := self.loopback:  # which is open to it, so the image must be our own
+        if loopback := self.loopback(
+            self.spec
+        ):  # which is open to it, so the image must be our own
             return loopback.helper(), "perl"
         image = self.derived_image()
         new = ContainerSpec(image.tag, platform=images.session_platform(self.spec))
@@ -398,7 +401,7 @@ class DockerProvider(Provider):
         new.labels = {} if plan.for_setup else main_container.record_label(self.session)
         state = self.session.state.engine
         state.loopback_closed = state.loopback_problem = ""
-        if loopback := self.loopback:
+        if loopback := self.loopback(plan):
             loopback.add_gate(new)
         main.run(new)
         if loopback:

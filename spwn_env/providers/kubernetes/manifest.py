@@ -8,6 +8,7 @@ from typing import Any
 
 from spwn_env import scripts
 from spwn_env.errors import UsageError
+from spwn_env.model.plan import Plan
 from spwn_env.model.record import Paths
 from spwn_env.model.spec import DEFAULT_SHM, Spec
 from spwn_env.providers import support
@@ -48,9 +49,10 @@ def warnings(spec: Spec) -> Iterator[str]:
 
 
 def pod(
-    name: str, spec: Spec, paths: Paths, labels: Mapping[str, str], notes: Mapping[str, str]
+    name: str, plan: Plan, labels: Mapping[str, str], notes: Mapping[str, str]
 ) -> dict[str, Any]:
-    settings, user = spec.kubernetes, "" if spec.user in ("root", "0") else spec.user or ""
+    settings, paths = plan.kubernetes, plan.paths
+    user = "" if plan.user in ("root", "0") else plan.user or ""
     uid, user = (int(user), "") if re.fullmatch("[0-9]+", user) else (_USUAL_UID, user)
     mounts = {
         paths.root: "ours",
@@ -59,16 +61,16 @@ def pod(
         "/etc/group": "group",
         "/etc/profile.d/00-spwn-env.sh": "profile",
     }
-    others = (each.rstrip("/") for each in (spec.workspace_folder or "", *spec.other_folders))
+    others = (each.rstrip("/") for each in plan.second_paths)
     mounts |= dict.fromkeys(filter(None, others), "work")
     selector = {"kubernetes.io/os": "linux"}
-    if spec.platform:
-        selector["kubernetes.io/arch"] = spec.platform.removeprefix("linux/").partition("/")[0]
-    init = _container("init", spec, {VOLUME: ""}, "image/pod-init.sh", VOLUME, user)
-    main = _container(CONTAINER, spec, mounts, "inside/pod-main.sh", paths.scripts)
+    if plan.platform:
+        selector["kubernetes.io/arch"] = plan.platform.removeprefix("linux/").partition("/")[0]
+    init = _container("init", plan, {VOLUME: ""}, "image/pod-init.sh", VOLUME, user)
+    main = _container(CONTAINER, plan, mounts, "inside/pod-main.sh", paths.scripts)
     main["imagePullPolicy"] = "IfNotPresent"  # the first container has just asked the registry
     main["volumeMounts"].append({"name": "shm", "mountPath": "/dev/shm"})
-    shm = {"medium": "Memory", "sizeLimit": str(spec.limits.shm or DEFAULT_SHM)}
+    shm = {"medium": "Memory", "sizeLimit": str(plan.limits.shm or DEFAULT_SHM)}
     if settings.gpus:
         main["resources"]["limits"]["nvidia.com/gpu"] = settings.gpus
     return {
@@ -103,19 +105,19 @@ def pod(
 
 
 def _container(
-    name: str, spec: Spec, mounts: Mapping[str, str], script: str, *args: str
+    name: str, plan: Plan, mounts: Mapping[str, str], script: str, *args: str
 ) -> dict[str, Any]:
     limits = {}
-    if spec.limits.memory:
-        limits["memory"] = str(spec.limits.memory)
-    if spec.limits.cpus:
-        limits["cpu"] = f"{math.ceil(round(spec.limits.cpus * 1000, 3))}m"
-    if spec.kubernetes.disk:  # the volume counts against it
-        limits["ephemeral-storage"] = str(spec.kubernetes.disk)
+    if plan.limits.memory:
+        limits["memory"] = str(plan.limits.memory)
+    if plan.limits.cpus:
+        limits["cpu"] = f"{math.ceil(round(plan.limits.cpus * 1000, 3))}m"
+    if plan.kubernetes.disk:  # the volume counts against it
+        limits["ephemeral-storage"] = str(plan.kubernetes.disk)
     command = ["/bin/sh", "-c", scripts.source(script), "spwn-env", *args]
     return {
         "name": name,
-        "image": spec.image,
+        "image": plan.image,
         "command": [word.replace("$", "$$") for word in command],  # or the kubelet expands it
         "workingDir": "/",
         "resources": {"requests": limits, "limits": dict(limits)},

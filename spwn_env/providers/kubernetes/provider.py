@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from spwn_env.errors import Finding, SpwnEnvError, Unreachable
-from spwn_env.model.plan import Plan
+from spwn_env.model.plan import Plan, outline
 from spwn_env.model.record import Paths
 from spwn_env.model.session import Session, all_sessions, owner_of
 from spwn_env.model.spec import Spec
@@ -129,14 +129,16 @@ class KubernetesProvider(RemoteProvider):
         return self.system() if is_same and self.inspect().status == "running" else None
 
     def prepare(self) -> None:
-        """A pod mounts nothing of ours, so it needs no Plan, and only it can say what it has."""
-        session = self.session
+        """Make the pod now: it mounts nothing of ours, and only it can say what its image has."""
         for warning in manifest.warnings(self.spec):
             output.warn(warning)
+        self._create(outline(self.spec, self.storage.paths()))
+
+    def _create(self, plan: Plan) -> None:
+        session = self.session
         labels = {**session.labels, manifest.MACHINE: manifest.machine()}
         notes = {manifest.SESSION: session.id, manifest.REPO: session.repo.main}
-        pod = manifest.pod(self._name, self.spec, self.storage.paths(), labels, notes)
-        pods.create(self._cluster, pod)
+        pods.create(self._cluster, manifest.pod(self._name, plan, labels, notes))
         try:
             self._note_start()
         except SpwnEnvError:
@@ -218,7 +220,7 @@ class KubernetesProvider(RemoteProvider):
 
 
 def _try_pod(cluster: Cluster, spec: Spec) -> None:
-    trial = manifest.pod("spwn-env-trial", spec, manifest.paths("/worktree"), {}, {})
+    trial = manifest.pod("spwn-env-trial", outline(spec, manifest.paths("/worktree")), {}, {})
     pods.create(cluster, trial, "--dry-run=server")
 
 
