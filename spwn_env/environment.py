@@ -66,7 +66,7 @@ class Environment:
             from spwn_env.features.access.feature import Access
             from spwn_env.features.agents.feature import Agents
             from spwn_env.features.files import Files
-            from spwn_env.features.registries import Registries
+            from spwn_env.features.tools import Registries
 
             yield from (Registries(provider), Agents(provider), Access(provider), Files(provider))
         if provider.root:

@@ -16,7 +16,7 @@ from spwn_env.entry import launcher
 from spwn_env.environment import Environment
 from spwn_env.errors import Finding, SpwnEnvError
 from spwn_env.features.access.api_keys import Routes
-from spwn_env.features.agents import Agent, agents_in_use, collecting, programs, variables
+from spwn_env.features.agents import Agent, agents_in_use, collecting, passed_variables, programs
 from spwn_env.features.agents.feature import Agents
 from spwn_env.model.repo import Repo
 from spwn_env.model.session import Session
@@ -43,7 +43,7 @@ def diagnose(repo: Repo | None, spec: Spec | None, *, may_try: bool) -> Iterator
 def _set_up(agents: list[Agent], repo: Repo, spec: Spec) -> Iterator[Finding]:
     if not support.of(spec).has_own_home:
         return
-    names = (*variables.passed(os.environ, spec), *spec.pass_env)
+    names = (*passed_variables(os.environ, spec), *spec.pass_env)
     values = {name: os.environ[name] for name in names if name in os.environ}
     rewrite = None
     if spec.access.api_keys == "proxy":

@@ -17,7 +17,7 @@ from spwn_env.cli.commands import Group, argument, flag
 from spwn_env.entry import supervisor_client
 from spwn_env.environment import Environment
 from spwn_env.errors import FAILURES, SpwnEnvError, explain
-from spwn_env.features.access import urls
+from spwn_env.features.access.ports import urls_of
 from spwn_env.model.plan import port_address
 from spwn_env.model.session import Session, all_sessions
 from spwn_env.providers import registry
@@ -111,7 +111,7 @@ def _entry(seen: SessionStatus) -> dict[str, Any]:
 
 def _urls(session: Session) -> dict[str, str]:
     is_supervised = session.found_ports.exists() and supervisor_client.is_running(session)
-    return urls.of(session, is_supervised=is_supervised)
+    return urls_of(session, is_supervised=is_supervised)
 
 
 def _row(entry: dict[str, Any]) -> list[str]:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from spwn_env import scripts
 from spwn_env.config import secret_store, variables
 from spwn_env.config.secret_store import known as known
-from spwn_env.features.agents import variables as agent_variables
+from spwn_env.features.agents import passed_variables
 from spwn_env.features.base import Feature
 from spwn_env.model.plan import KEPT_VARIABLE, Facts, Plan, host_ports_in
 from spwn_env.model.session import Session
@@ -137,7 +137,7 @@ def resolve(
     spec = session.spec
     host = known(session, spec)
     inside = session.state.container_env if container is None else container
-    passed = (*(agent_variables.passed(host, spec) if agents else ()), *spec.pass_env)
+    passed = (*(passed_variables(host, spec) if agents else ()), *spec.pass_env)
     values = {name: host[name] for name in passed if name in host and name not in spec.env}
     for name, text in spec.late_env.items():
         if variables.host_names(text):
@@ -170,7 +170,7 @@ def literal(spec: Spec, container: Mapping[str, str]) -> dict[str, str]:
 def secrets(session: Session) -> list[str]:
     """The values that setup is given, and that must not be found in a snapshot."""
     host, spec = known(session, session.spec), session.spec
-    of_agents = agent_variables.passed(host, spec)
+    of_agents = passed_variables(host, spec)
     given = (name for name in _names(spec, host) if name in spec.pass_env or name not in of_agents)
     lines = ((name, line) for name in given for line in host.get(name, "").splitlines())
     return [line for name, line in lines if secret_store.looks_secret(name, line)]
@@ -189,4 +189,4 @@ def _noted(session: Session) -> list[str]:
 
 
 def _names(spec: Spec | None, host: Mapping[str, str]) -> list[str]:
-    return [*agent_variables.passed(host, spec), *(secret_store.names_in(spec) if spec else ())]
+    return [*passed_variables(host, spec), *(secret_store.names_in(spec) if spec else ())]

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from spwn_env.environment import Environment
 from spwn_env.errors import FAILURES, explain
-from spwn_env.features.access import calls
+from spwn_env.features.access import channel
 from spwn_env.features.access.channel import Broken
 from spwn_env.features.access.router import Router
 from spwn_env.features.ports import Ports
@@ -71,7 +71,7 @@ class ChannelHolder(Task):
             has_worked = self._router.has_answered and time.monotonic() > began + 2
             failures = 0 if has_worked else failures + 1
             if why != complaint and self._router.has_grants:
-                calls.log(self._session, "channel", f"lost: {why}")
+                channel.log(self._session, "channel", f"lost: {why}")
             complaint = why
             self._pane_opened.wait(min(_LONGEST_PAUSE, 0.1 * 2 ** min(failures, 10)))
             if not self._session.open_panes():

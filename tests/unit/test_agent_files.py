@@ -15,8 +15,8 @@ from spwn_env.features.agents import (
     collecting,
     gemini,
     opencode,
+    passed_variables,
     programs,
-    variables,
 )
 from spwn_env.features.files import copies
 from spwn_env.model.repo import Repo
@@ -119,9 +119,9 @@ def test_trust_follows_the_worktree_and_distrust_too(home):
 
 def test_a_clouds_keys_go_only_to_its_users_and_its_files_are_offered(home):
     host = {"AWS_SECRET_ACCESS_KEY": "secret"}
-    assert "AWS_SECRET_ACCESS_KEY" not in variables.passed(host, Spec())
+    assert "AWS_SECRET_ACCESS_KEY" not in passed_variables(host, Spec())
     write(home, {".claude/settings.json": '{"env": {"CLAUDE_CODE_USE_BEDROCK": "1"}}'})
-    assert "AWS_SECRET_ACCESS_KEY" in variables.passed(host, Spec())
+    assert "AWS_SECRET_ACCESS_KEY" in passed_variables(host, Spec())
     assert collecting.login_problem(files := collect(home, **host), Spec()) is None
     assert "AWS_SECRET_ACCESS_KEY" in said(files)
     assert '"~/.aws:ro"' in collecting.login_problem(collect(home), Spec()).remedy
@@ -138,7 +138,7 @@ def test_a_clouds_keys_go_only_to_its_users_and_its_files_are_offered(home):
     ],
 )
 def test_a_proxy_is_passed_where_it_can_work(home, proxy, spec, is_passed):
-    assert ("HTTPS_PROXY" in variables.passed({"HTTPS_PROXY": proxy}, spec)) == is_passed
+    assert ("HTTPS_PROXY" in passed_variables({"HTTPS_PROXY": proxy}, spec)) == is_passed
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from spwn_env.features.access import gh_rules, web
+from spwn_env.features.access import gh, web
 from spwn_env.features.access.api_keys import ApiKeys, Routes
 from spwn_env.features.access.grant import Refused
 from spwn_env.features.agents import AGENTS
@@ -32,7 +32,7 @@ def ask(query, id=None, **_):
 
 def check(query, **values):
     body = json.dumps({"query": query, "variables": values}).encode()
-    return gh_rules.check_graphql(body, gh_rules.Repos(["team/project"], {}, ask))[1]
+    return gh.check_graphql(body, gh.Repos(["team/project"], {}, ask))[1]
 
 
 def timeline(event):

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from spwn_env.errors import SpwnEnvError, UsageError
-from spwn_env.features.access.calls import Call, CallHandler
+from spwn_env.features.access.channel import Call, CallHandler
 from spwn_env.features.access.grant import NETWORK, Grant, Inside, Refused, bypassing_proxy
-from spwn_env.features.agents import CLAUDE, claude, codex, gemini, login, variables
+from spwn_env.features.agents import CLAUDE, chosen_clouds, claude, codex, gemini, login
 from spwn_env.features.agents.description import PLACEHOLDER, Agent, AgentFiles
 from spwn_env.features.settings_files import read_table, table_in
 from spwn_env.model.session import Session
@@ -194,7 +194,7 @@ def _of_codex(host: Mapping[str, str]) -> Iterator[Route]:
 def _of_gemini(host: Mapping[str, str]) -> Route:
     agent, variable = gemini.AGENT, "GOOGLE_GEMINI_BASE_URL"
     own = _env_file(agent)
-    is_cloud = variables.chosen_clouds(agent, {**own, **host})  # whose key goes elsewhere
+    is_cloud = chosen_clouds(agent, {**own, **host})  # whose key goes elsewhere
     keys = _keys({"": host, "gemini": own}, *(["GEMINI_API_KEY"] if is_cloud else agent.keys))
     upstream = (
         host.get(variable) or own.get(variable) or "https://generativelanguage.googleapis.com"

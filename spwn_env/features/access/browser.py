@@ -13,9 +13,9 @@ from contextlib import suppress
 from socket import socket
 from urllib.parse import parse_qsl
 
-from spwn_env.features.access import urls
-from spwn_env.features.access.calls import Command, CommandHandler
+from spwn_env.features.access.channel import Command, CommandHandler
 from spwn_env.features.access.grant import Grant, Refused
+from spwn_env.features.access.ports import listen, urls_of
 from spwn_env.providers.base import Provider
 from spwn_env.util import process
 
@@ -81,7 +81,7 @@ class Browser(Grant):
         if not found or self.inside.shares_our_loopback or int(found[1]) in self.spec.access.ports:
             return url
         for _ in range(30):
-            if outer := urls.of(self.session, is_supervised=True).get(found[1]):
+            if outer := urls_of(self.session, is_supervised=True).get(found[1]):
                 return url.partition(":")[0] + outer.removeprefix("http") + url[found.end() :]
             time.sleep(0.1)
         raise Refused(f"Nothing in the session listens on port {found[1]}.")
@@ -90,7 +90,7 @@ class Browser(Grant):
         """Lead the same port of the host inside: the login's server has registered that port."""
         if self.inside.shares_our_loopback or port in self._callbacks or not 1024 <= port < 65536:
             return
-        if len(self._callbacks) < _MOST_CALLBACKS and (listener := urls.listen(port)):
+        if len(self._callbacks) < _MOST_CALLBACKS and (listener := listen(port)):
             command.log(f"port {port} leads inside, for a login")
             self._callbacks.add(port)
             command.call.channel.forward(listener, port)
@@ -104,7 +104,7 @@ class Browser(Grant):
         """Free the port once the login has ended, since the user may want it."""
         deadline = time.monotonic() + _CALLBACK_SECONDS
         time.sleep(5)
-        while str(port) in urls.of(self.session, is_supervised=True):
+        while str(port) in urls_of(self.session, is_supervised=True):
             if time.monotonic() > deadline or listener.fileno() < 0:
                 break
             time.sleep(1)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from spwn_env.errors import SpwnEnvError
-from spwn_env.features.access.calls import CHUNK, Command
+from spwn_env.features.access.channel import CHUNK, Command
 from spwn_env.features.access.grant import NETWORK, Refused
 from spwn_env.model.repo import Repo
 from spwn_env.util import files, output, process

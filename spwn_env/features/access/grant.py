@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 from spwn_env.config import secret_store
 from spwn_env.errors import SpwnEnvError
+from spwn_env.features.agents import PROXIES
 from spwn_env.features.agents.description import PLACEHOLDER
-from spwn_env.features.agents.variables import PROXIES
 from spwn_env.features.base import Part
 from spwn_env.model.session import Session
 from spwn_env.providers import support
 from spwn_env.util import files
 
 if TYPE_CHECKING:
-    from spwn_env.features.access.calls import CallHandler, CommandHandler
+    from spwn_env.features.access.channel import CallHandler, CommandHandler
 
 COMMANDS = "commands"  # the socket that all stubs call
 # The variables by which the user's machine reaches an HTTPS server.

@@ -17,7 +17,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 import msgspec
 
 from spwn_env.errors import SpwnEnvError, UsageError
-from spwn_env.features.access.calls import CHUNK, Call, CallHandler, Command, CommandHandler
+from spwn_env.features.access.channel import CHUNK, Call, CallHandler, Command, CommandHandler
 from spwn_env.features.access.grant import NETWORK, Grant, Inside, Refused
 from spwn_env.features.agents import claude, codex, gemini, opencode
 from spwn_env.features.agents.description import PLACEHOLDER, Agent, AgentFiles

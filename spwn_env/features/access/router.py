@@ -8,12 +8,19 @@ from typing import NoReturn
 
 from spwn_env import scripts
 from spwn_env.errors import FAILURES, explain
-from spwn_env.features.access import calls, channel
-from spwn_env.features.access.calls import Call, CallHandler, Command, CommandHandler
-from spwn_env.features.access.channel import Broken, Channel, Flow
+from spwn_env.features.access import channel
+from spwn_env.features.access.channel import (
+    Broken,
+    Call,
+    CallHandler,
+    Channel,
+    Command,
+    CommandHandler,
+    Flow,
+)
 from spwn_env.features.access.feature import URL_COMMAND, grants_of
 from spwn_env.features.access.grant import COMMANDS, Inside, Refused
-from spwn_env.features.access.urls import Urls
+from spwn_env.features.access.ports import Urls
 from spwn_env.model.plan import CHANNEL_PROCESS
 from spwn_env.providers.base import Provider
 from spwn_env.util import files, output
@@ -27,7 +34,7 @@ class Router:
         self._channel: Channel | None = None
         self._reported: set[str] = set()
         self.has_answered = False
-        files.remove_tree(calls.scratch(self._session))
+        files.remove_tree(channel.scratch(self._session))
         self._read_grants()
 
     def reload(self) -> None:
@@ -95,7 +102,7 @@ class Router:
             self._urls.update(link, text)
         elif text in self._listeners and kind == channel.OTHER_USER:
             why = f"another user of that machine called port {text}."
-            calls.log(self._session, self._listeners[text][0], f"refused: {why}")
+            channel.log(self._session, self._listeners[text][0], f"refused: {why}")
         elif text in self._listeners and text not in self._reported:
             self._reported.add(text)
             self._session.post_notice(

@@ -15,9 +15,9 @@ from http.server import BaseHTTPRequestHandler
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from spwn_env.errors import SpwnEnvError
-from spwn_env.features.access.calls import CHUNK, Call
+from spwn_env.features.access.channel import CHUNK, Call
 from spwn_env.features.access.grant import Refused
-from spwn_env.features.agents.variables import is_loopback
+from spwn_env.features.agents import is_loopback
 from spwn_env.util import tls
 
 _SECONDS = 900  # a model may think for long before its first word

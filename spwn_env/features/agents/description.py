@@ -72,7 +72,7 @@ class Agent(NamedTuple):
     programs_in_state: tuple[str, ...] = ()  # the host's agent runs what is in these
     login_entries: str = ""  # if its login file has several tables: a pattern for the logins'
     renewal: Renewal | None = None
-    # What it reads and a session lacks, which absences.py names.
+    # What it reads and a session lacks, which collecting.py names.
     above: tuple[str, ...] = ()  # in each folder above the worktree
     left_out: tuple[tuple[str, str], ...] = ()  # a path, and the remedy unless that is a mount
     left_out_variables: tuple[str, ...] = ()

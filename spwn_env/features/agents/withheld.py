@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from spwn_env.features.agents import login, variables
+from spwn_env.features.agents import chosen_clouds, login
 from spwn_env.features.agents.description import PLACEHOLDER, AgentFiles, Note
 from spwn_env.features.settings_files import parse, relocate, serialized
 from spwn_env.model.spec import Spec
@@ -90,7 +90,7 @@ class _Cleaner:
     def __init__(self, files: AgentFiles, spec: Spec) -> None:
         self._files, agent, env = files, files.agent, files.variables()
         self._granted = {*agent.variables, *agent.named_variables(), *spec.pass_env}
-        for cloud in variables.chosen_clouds(agent, env):
+        for cloud in chosen_clouds(agent, env):
             self._granted |= {*cloud.variables, *cloud.keys}
         self._logins = agent.login_settings(files)
         self._name = ""  # of the file at hand

@@ -1,5 +1,5 @@
 # Usage: call.pl SOCKET [NAME ARGUMENT…]
-# Has the host run a command of that name, with our streams; see features/access/calls.py.
+# Has the host run a command of that name, with our streams; see features/access/channel.py.
 # With no name, it only waits until the channel works.
 use strict;
 use Socket;
