@@ -90,7 +90,7 @@ def test_nothing_is_installed_before_the_loopback_is_closed(home, monkeypatch, p
     engine.inspect.return_value = {"Id": "base", "Config": {}}
     plain = Image("plain", System("me", "/in", programs=programs))
     spec = Spec(workspace="sync", tools=("node@24",), **network)
-    made = {user_image._tag("base", spec, ()): plain}
+    made = {user_image._tag("base", spec): plain}
     monkeypatch.setenv("XDG_CACHE_HOME", str(home))
     monkeypatch.setattr(user_image, "find", lambda _, tag: made.get(tag))
     monkeypatch.setattr(user_image.registries, "of", lambda *_: MagicMock(script="", exports=""))

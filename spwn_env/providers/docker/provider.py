@@ -313,15 +313,21 @@ class DockerProvider(Provider):
         return DockerTransport(Container(Engine.of(self.session), self.session), user, wrapper)
 
     def derived_image(self) -> Image:
-        """Return the resolved image, with the host's uid as a user, and git for the sync."""
+        """Return the resolved image, with the host's uid as a user."""
         if image := self._prepared_image or self._find_derived_image():
             return image
         engine, fingerprints = self.engine, self.session.record.fingerprints
         named = engine.inspect("images", fingerprints["image"]) or self._base_image()
         fingerprints["image"] = named["Id"]
-        return user_image.derive(
-            engine, self.session, named, self.spec, self.guard, with_git=self._is_synced
-        )
+        return user_image.derive(engine, self.session, named, self.spec)
+
+    def image_with(self, *programs: str) -> Image:
+        """Return an image of the session's that has one of these programs, if any has. Prefer one
+        that is at hand, so that saving work needs no network."""
+        recorded = self.session.state.engine.image
+        at_hand = self.derived_image(), recorded and user_image.find(self.engine, recorded.tag)
+        fit = (each for each in at_hand if each and each.system.programs.keys() & programs)
+        return next(fit, None) or self._image_with_installs()
 
     def guard(self, helper: Container) -> None:
         """Close this computer's loopback to a helper that installs. That has the engine's default
@@ -367,23 +373,24 @@ class DockerProvider(Provider):
         return build.base_image(self.engine, self.session, spec)
 
     def _for_sidecar(self) -> tuple[ContainerSpec, str]:
-        """Describe a container that the session has not written to, and name its relay."""
+        """Describe a container for the ports that came later, and name its relay."""
         if loopback := self.loopback(
             self.spec
         ):  # which is open to it, so the image must be our own
             return loopback.helper(), "perl"
-        image = self.derived_image()
+        image = self.image_with("perl", "busybox")
         new = ContainerSpec(image.tag, platform=images.session_platform(self.spec))
         return new, image.system.programs.get("perl") or image.system.programs.get("busybox", "")
 
     def _image_with_installs(self) -> Image:
+        image, spec = self.derived_image(), self.spec
         return self._prepared_image or user_image.with_installs(
-            self.engine, self.session, self.derived_image(), self.spec, self.guard
+            self.engine, self.session, image, spec, self.guard, needs_git=self._is_synced
         )
 
     def _find_derived_image(self) -> Image | None:
         base_id = self.session.record.fingerprints["image"]
-        return user_image.find_derived(self.engine, base_id, self.spec, with_git=self._is_synced)
+        return user_image.find_derived(self.engine, base_id, self.spec)
 
     def _service_images(self, known: dict[str, str]) -> dict[str, str]:
         if not self.spec.service_models:
@@ -542,8 +549,9 @@ class _Storage(_Ability, base.Storage):
         provider, session, engine = self._provider, self._session, self._provider.engine
         if not volumes.has_copy(engine, session):
             return False
-        provider.mounting.run_bare(volumes.of_copy(engine, session, session.paths))
-        volumes.own_copy(engine, session, provider.derived_image())  # one of them may be new
+        image, of_copy = provider.image_with("git"), volumes.of_copy(engine, session, session.paths)
+        main_container.run_bare(provider.container, image.tag, of_copy)
+        volumes.own_copy(engine, session, image)  # one of them may be new
         return True
 
 

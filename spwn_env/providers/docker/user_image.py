@@ -4,7 +4,7 @@ with `packages` and `tools`."""
 import os
 import time
 from binascii import a2b_base64
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -42,30 +42,23 @@ def find(engine: Engine, tag: str) -> Image | None:
     return Image(tag, msgspec.json.decode(a2b_base64(label), type=System))
 
 
-def find_derived(engine: Engine, base_id: str, spec: Spec, *, with_git: bool) -> Image | None:
-    image = find(engine, _tag(base_id, spec, ()))
-    if image and with_git and "git" not in image.system.programs:
-        return find(engine, _tag(base_id, spec, _GIT))
-    return image
+def find_derived(engine: Engine, base_id: str, spec: Spec) -> Image | None:
+    return find(engine, _tag(base_id, spec))
 
 
-def derive(
-    engine: Engine, session: Session, base: Any, spec: Spec, guard: Guard, *, with_git: bool
-) -> Image:
-    for packages in ((), _GIT):
-        tag = _tag(base["Id"], spec, packages)
-        with files.named_lock(f"user-{files.digest(tag)}"):
-            image = find(engine, tag) or _derive(engine, session, base, spec, packages, guard)
-        if "git" in image.system.programs or not with_git:
-            break
-    return image
+def derive(engine: Engine, session: Session, base: Any, spec: Spec) -> Image:
+    tag = _tag(base["Id"], spec)
+    with files.named_lock(f"user-{files.digest(tag)}"):
+        return find(engine, tag) or _derive(engine, session, base, spec, tag)
 
 
 def with_installs(
-    engine: Engine, session: Session, plain: Image, spec: Spec, guard: Guard
+    engine: Engine, session: Session, plain: Image, spec: Spec, guard: Guard, *, needs_git: bool
 ) -> Image:
     """Return a derived image with the config's packages and tools, made once for each list."""
     extras, spec = installs.extras(spec, plain.system), _for_an_image(spec)
+    if needs_git and "git" not in plain.system.programs:
+        extras = extras or ["git"]  # with no package manager, the attempt says so
     if not (extras or spec.packages or spec.tools):
         return plain
     found = registries.of(session, spec)
@@ -76,19 +69,24 @@ def with_installs(
         if whole := find(engine, tag):
             return whole
         partial = find(engine, f"{tag}-partial")
+        lacks_git = needs_git and "git" not in (partial or plain).system.programs
         can_do = partial and (
             spec.has_guessed_tools or not partial.system.lacking.keys() & spec.tools
         )
         failed_at = failure.stat().st_mtime if failure.exists() else 0
-        if partial and can_do and time.time() - failed_at < _RETRY_AFTER:
+        if partial and can_do and not lacks_git and time.time() - failed_at < _RETRY_AFTER:
             return partial
         with container.helper(engine, session, _helper((partial or plain).tag, spec)) as helper:
             guard(helper)
             installer, lacking = Installer(helper, spec), {}
             installer.add_packages(spec.packages)
             if extras and (problem := installer.try_packages(extras)):
-                lacking = dict.fromkeys(extras, problem[-500:])
-                output.say(f"the session does without {', '.join(extras)}; see `spwn-env logs`")
+                if lacks_git:
+                    _require_git(installer)
+                spared = _GIT if needs_git else ()
+                lacking = {name: problem[-500:] for name in extras if name not in spared}
+            if lacking:
+                output.say(f"the session does without {', '.join(lacking)}; see `spwn-env logs`")
             lacking |= installer.add_tools(plain.system, spec.tools)
             if lacking:
                 files.private_dir(failure.parent)
@@ -109,10 +107,10 @@ def probe(running: Container, system: System) -> System:
     return replace(system, policies=found.policies, **{key: getattr(found, key) for key in keys})
 
 
-def _tag(base_id: str, spec: Spec, packages: Sequence[str]) -> str:
+def _tag(base_id: str, spec: Spec) -> str:
     texts = map(scripts.source, ("image/own-npm.sh", "image/adopt-user.sh", "inside/probe.sh"))
     user = repr((spec.user, spec.sudo, bool(spec.devcontainer), images.session_platform(spec)))
-    key = files.digest(base_id, user, f"{os.getuid()}:{os.getgid()}", *texts, *packages)
+    key = files.digest(base_id, user, f"{os.getuid()}:{os.getgid()}", *texts)
     return f"spwn-env/user:{key}"
 
 
@@ -132,8 +130,9 @@ def _require_shell(helper: Container) -> None:
         ) from None
 
 
-def _install_git(helper: Container, spec: Spec) -> None:
-    if problem := Installer(helper, _for_an_image(spec)).try_packages(_GIT):
+def _require_git(installer: Installer) -> None:
+    """Try git alone, since any of the packages that came with it may be what failed."""
+    if problem := installer.try_packages(_GIT):
         raise UsageError(
             "The image has no git, which the session's copy of the worktree needs, and "
             f"installing it failed:\n{problem}",
@@ -156,10 +155,8 @@ def _commit(helper: Container, tag: str, system: System, labels: dict[str, str])
     return Image(tag, system)
 
 
-def _derive(
-    engine: Engine, session: Session, base: Any, spec: Spec, packages: Sequence[str], guard: Guard
-) -> Image:
-    tag, security = _tag(base["Id"], spec, packages), engine.security()
+def _derive(engine: Engine, session: Session, base: Any, spec: Spec, tag: str) -> Image:
+    security = engine.security()
     rootless = "rootless" in security
     ids = ("0", "0") if rootless else (str(os.getuid()), str(os.getgid()))
     script = scripts.source("image/adopt-user.sh")
@@ -167,13 +164,9 @@ def _derive(
     # With no user named anywhere, the specification's is root.
     for_root = bool(spec.devcontainer) and (user or of_image).split(":")[0] in ("", "0", "root")
     wanted = ["root" if for_root else user or "", of_image, "sudo" if spec.sudo else ""]
-    new = _helper(base["Id"], spec, "" if packages else "none")
     try:
-        with container.helper(engine, session, new) as helper:
+        with container.helper(engine, session, _helper(base["Id"], spec, "none")) as helper:
             _require_shell(helper)
-            if packages:
-                guard(helper)
-                _install_git(helper, spec)
             adopted = helper.execute("0", ["/bin/sh", "-c", script, "sh", *ids, *wanted])
             former_uid, login, home = adopted.decode().splitlines()[-3:]
             system = System(login, home, rootless=rootless, selinux="selinux" in security)

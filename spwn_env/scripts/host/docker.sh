@@ -34,6 +34,7 @@ spwn_reap() {
     spwn_engine_call exec --user "$spwn_user" "$spwn_container" \
         /bin/sh /run/spwn-env/session/reap.sh "$spwn_token" && return
     # At limits.pids nothing starts in there. A second container sees the same processes.
+    # This repeats DockerTransport.run_beside, as it must work once spwn-env has been removed.
     spwn_image=$(spwn_engine_call container inspect \
         -f '{{if .State.Running}}{{.Image}}{{end}}' "$spwn_container")
     [ -n "$spwn_image" ] && spwn_engine_call run --rm "--pid=container:$spwn_container" \
