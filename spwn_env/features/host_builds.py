@@ -49,7 +49,8 @@ class HostBuilds(Feature):
 
 def _is_of_a_mac(folder: Path) -> bool:
     python = folder / "bin/python"
-    if re.match(_OF_A_MAC, os.path.realpath(python)) and _leads_out(python, folder):
+    real = os.path.realpath(python)
+    if python.is_symlink() and re.match(_OF_A_MAC, real) and not Path(real).is_relative_to(folder):
         return True
     with suppress(OSError):
         settings = (folder / "pyvenv.cfg").read_text(errors="replace")
@@ -61,10 +62,6 @@ def _is_of_a_mac(folder: Path) -> bool:
         for name in names
         if name.endswith((".node", ".dylib", ".so")) or "." not in name
     )
-
-
-def _leads_out(link: Path, folder: Path) -> bool:
-    return link.is_symlink() and not Path(os.path.realpath(link)).is_relative_to(folder)
 
 
 def _is_mach_o(path: str) -> bool:

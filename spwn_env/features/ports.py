@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Collection
+from contextlib import suppress
 
 from spwn_env.errors import SpwnEnvError
 from spwn_env.features.base import Feature
@@ -75,10 +76,6 @@ class Ports(Feature):
 
 
 def _is_free(port: int) -> bool:
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("127.0.0.1", port))
-        except OSError:
-            return False
-    return True
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False

@@ -9,7 +9,6 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import parse_qs, unquote
@@ -211,7 +210,20 @@ class Gh(Grant):
         headers["authorization"] = f"token {_token(server.host, host)}"
         url = f"https://{server.api_host}{server.port}{exchange.path}"
         path, body = exchange.path.partition("?")[0], exchange.read_body(_LARGEST_REQUEST)
-        ask = partial(_ask, exchange, server, headers["authorization"], host)
+
+        def ask(query: str, **variables: str) -> dict[str, Any]:
+            asked = json.dumps({"query": query, "variables": variables}).encode()
+            ours = {"user-agent": "spwn-env", "content-type": "application/json"}
+            ours["authorization"] = headers["authorization"]
+            with exchange.ask("POST", server.graphql_url, ours, asked, host) as reply:
+                said = reply.read(_LARGEST_REPLY)
+            with suppress(ValueError, LookupError, TypeError):
+                return dict(json.loads(said)["data"])
+            raise SpwnEnvError(
+                f"{server.host} answered {reply.status}: {output.harmless(said[:300])}",
+                "Try again. The user can check their login with `gh auth status`.",
+            )
+
         repos = Repos(server.repos, self._aliases, ask)
         if url == server.graphql_url and method == "POST":
             body, what = check_graphql(body, repos)
@@ -228,26 +240,6 @@ class Gh(Grant):
             return exchange.pass_on(
                 reply, re.sub(rb'("temp_clone_token":\s*")[^"]*', rb"\1", content)
             )
-
-
-def _ask(
-    exchange: "Exchange",
-    server: _Server,
-    login: str,
-    host: Mapping[str, str],
-    query: str,
-    **variables: str,
-) -> dict[str, Any]:
-    body = json.dumps({"query": query, "variables": variables}).encode()
-    headers = {"authorization": login, "user-agent": "spwn-env", "content-type": "application/json"}
-    with exchange.ask("POST", server.graphql_url, headers, body, host) as reply:
-        said = reply.read(_LARGEST_REPLY)
-    with suppress(ValueError, LookupError, TypeError):
-        return dict(json.loads(said)["data"])
-    raise SpwnEnvError(
-        f"{server.host} answered {reply.status}: {output.harmless(said[:300])}",
-        "Try again. The user can check their login with `gh auth status`.",
-    )
 
 
 def _token(server: str, host: Mapping[str, str]) -> str:

@@ -25,7 +25,7 @@ from spwn_env.model import git_state
 from spwn_env.model.git_state import FROM_SESSION
 from spwn_env.model.session import Session
 from spwn_env.util import files, output, process
-from spwn_env.util.git import OID, without_credentials
+from spwn_env.util.git import OID, config_text, without_credentials
 
 _STUB = "spwn-env-git"
 # The config file for each kind of git folder, by its path below the repo's.
@@ -77,16 +77,13 @@ class Git(Grant):
     def files(self) -> dict[str, str]:
         """Write git's config and helpers. The remotes keep their URLs, which gh and others read."""
         repo, stub = self.session.repo, quote(self.inside.command(_STUB))
-        names = dict.fromkeys(each.name for each in git_host.remotes_of(repo))
-        remotes = "".join(f"[remote {_quoted(name)}]\n\tvcs = spwn\n" for name in names)
-        lfs = "[lfs]\n\tstandalonetransferagent = spwn\n\tlocksverify = false\n"
-        no_options = "[push]\n\tpushOption =\n"  # we take none, so the user's would fail each push
-        signs = ""
-        if self._may_push:
-            signs = _signing_config(repo.git_config(), _quoted(self.inside.file("git/sign")))
+        access = {f"remote.{each.name}.vcs": ["spwn"] for each in git_host.remotes_of(repo)}
+        access |= {"lfs.standalonetransferagent": ["spwn"], "lfs.locksverify": ["false"]}
+        access["push.pushOption"] = [""]  # we take none, so the user's would fail each push
+        signing = self._signing_config() if self._may_push else {}
         return {
-            "gitconfig-access": remotes + lfs + no_options + signs,
-            "gitconfig-signing": signs,
+            "gitconfig-access": config_text(access | signing),
+            "gitconfig-signing": config_text(signing),
             "bin/git-remote-spwn": f'#!/bin/sh\nexec {stub} connect "$@"\n',
             "git/sign": f'#!/bin/sh\n[ "$2" != -bsau ] || exec {stub} sign\nexec gpg "$@"\n',
             "git/lfs-transfer": scripts.source("inside/lfs-transfer.sh"),
@@ -105,6 +102,15 @@ class Git(Grant):
     @property
     def _may_push(self) -> bool:
         return self.spec.access.git == "push"
+
+    def _signing_config(self) -> dict[str, list[str]]:
+        """Choose OpenPGP inside: git then reads a signature from a pipe, and stores any kind."""
+        config = self.session.repo.git_config()
+        settings = {"gpg.format": ["openpgp"], "gpg.program": [self.inside.file("git/sign")]}
+        for key in ("commit.gpgsign", "tag.gpgsign", "tag.forcesignannotated"):
+            if config.get(key, "").lower() in ("true", "yes", "on", "1"):
+                settings[key] = ["true"]
+        return settings
 
     def _answer(self, command: Command) -> int:
         match command.args:
@@ -163,20 +169,6 @@ class Git(Grant):
         command.write_error(b"\n[GNUPG:] SIG_CREATED \n")  # git looks for this
         subject = os.fsdecode(payload.partition(b"\n\n")[2].partition(b"\n")[0])
         command.log(f"signed a {'commit' if payload.startswith(b'tree') else 'tag'}: {subject}")
-
-
-def _quoted(text: str) -> str:
-    return '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
-
-
-def _signing_config(config: Mapping[str, str], program: str) -> str:
-    """Choose OpenPGP inside: git then reads a signature from a pipe, and stores any kind."""
-    chosen = (key.split(".") for key in ("commit.gpgsign", "tag.gpgsign", "tag.forcesignannotated"))
-    return f"[gpg]\n\tformat = openpgp\n\tprogram = {program}\n" + "".join(
-        f"[{section}]\n\t{name} = true\n"
-        for section, name in chosen
-        if config.get(f"{section}.{name}", "").lower() in ("true", "yes", "on", "1")
-    )
 
 
 def _signature(
