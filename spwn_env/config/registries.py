@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from fnmatch import fnmatch
+from operator import call
 from pathlib import Path
 from shlex import join
 from typing import Any, NamedTuple
@@ -51,11 +52,14 @@ _URL = (
     r'(?P<user>[^\s/]*@|[\w.-]+:(?!\d+\b)[^\s"]*@)?'  # a password may have a /
     r'(?P<place>[^\s,|?"]*)(?P<query>\?[^\s,|"]*)?'
 )
-# Some registries put a token in the path.
-_TOKEN_IN_PATH = r"/(?:[0-9a-f]{32,}|(?=\w*\d)(?=\w*[A-Z])(?=\w*[a-z])\w{16,})(?:/|$)"
+_LONG_TOKEN = r"[0-9a-f]{32,}|(?=.*\d)(?=.*[A-Z])(?=.*[a-z])\w{16,}"
+_UUID = r"(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+# Where random text goes from one kind of character to another, as words seldom do.
+_SWITCH = r"(?i:[a-z](?=\d)|\d(?=[a-z]))|[a-z](?=[A-Z](?![a-z]{2}))|[A-Z](?=[A-Z][a-z])"
 _LOOPBACK = r"(?:localhost|127\.[\d.]+|\[::1\])(?::(\d+))?(?:/|$)"
 
 Table = dict[str, Any]
+Read = Callable[..., Any]  # calls a reader with its arguments; see `Session.read_once`
 
 
 def _read_lines(text: str) -> Table:
@@ -207,10 +211,12 @@ def of(session: Session, spec: Spec) -> Found:
     known = secret_store.known(session, spec)
     passed = {name: known[name] for name in spec.pass_env if name in known}
     folder = "/tmp" if support.of(spec).has_container else session.paths.data
-    return find(spec, session.git_config | _remembered(session), passed, folder)
+    return find(spec, session.git_config | _remembered(session), passed, folder, session.read_once)
 
 
-def find(spec: Spec, host: Mapping[str, str], passed: Mapping[str, str], folder: str) -> Found:
+def find(
+    spec: Spec, host: Mapping[str, str], passed: Mapping[str, str], folder: str, read: Read = call
+) -> Found:
     """Read the host's settings. `host` has its variables and its git config, and `folder` is a
     place inside for the certificates."""
     chosen, can = _Filter(spec, passed), support.of(spec)
@@ -223,7 +229,7 @@ def find(spec: Spec, host: Mapping[str, str], passed: Mapping[str, str], folder:
     mounted = [mount.target for mount in binds]
     for file in _FILES:
         if not any(map(Path(Path.home(), file.target).is_relative_to, mounted)):
-            tables[file] = chosen.table(_settings(file, host), file)
+            tables[file] = chosen.table(read(_settings, file, _paths(file, host)), file)
     if not can.isolates:  # another machine has registries of its own
         env, tables, chosen.notes = {}, {}, {}
     texts = {file.target: file.write(table) for file, table in tables.items() if table}
@@ -232,8 +238,8 @@ def find(spec: Spec, host: Mapping[str, str], passed: Mapping[str, str], folder:
     if registry and "$" not in registry and "COREPACK_NPM_REGISTRY" not in own:
         env.setdefault("COREPACK_NPM_REGISTRY", registry.rstrip("/"))  # it reads no .npmrc
     # These variables replace a tool's public roots, and an image may have none to add.
-    if trusted := certificates(chosen.authorities):
-        trusted = certificates([*chosen.authorities, *_SYSTEM_ROOTS])
+    if trusted := certificates(chosen.authorities, read):
+        trusted = certificates([*chosen.authorities, *_SYSTEM_ROOTS], read)
     bundle = f"{folder}/.spwn-env-{files.digest(trusted, *texts.values())}.pem"
     env |= {name: bundle for name in _TRUST if trusted and name not in own}
     script = scripts.assignments(
@@ -251,19 +257,23 @@ def npm_settings(host: Mapping[str, str]) -> dict[str, str]:
     """Return the host's settings for npm, with their credentials."""
     named = ((re.match("(?i)npm_config_(.+)", name), value) for name, value in host.items())
     of_env = {m[1].lower() if m[1].isupper() else m[1]: value for m, value in named if m and value}
-    return _settings(_NPM, host) | of_env
+    return _settings(_NPM, _paths(_NPM, host)) | of_env
 
 
-def certificates(paths: Iterable[str]) -> str:
+def certificates(paths: Iterable[str], read: Read = call) -> str:
     """Return the certificates in these files and folders, and nothing else of them."""
-    found: list[str] = []
-    for path in (Path(os.path.expanduser(each)) for each in dict.fromkeys(paths) if each):
-        for file in filter(os.path.isfile, [path, *sorted(path.glob("*"))]):
-            with suppress(OSError):
-                text = file.read_bytes().decode(errors="replace")
-                found += re.findall(r"-----BEGIN CERTIFICATE-----([\w+/=\s]+)-----END", text)
-    bodies = dict.fromkeys("\n".join(body.split()) for body in found)
+    bodies = dict.fromkeys(body for path in paths if path for body in read(_bodies, path))
     return "".join(f"-----BEGIN CERTIFICATE-----\n{b}\n-----END CERTIFICATE-----\n" for b in bodies)
+
+
+def _bodies(written: str) -> list[str]:
+    found: list[str] = []
+    path = Path(os.path.expanduser(written))
+    for file in filter(os.path.isfile, [path, *sorted(path.glob("*"))]):
+        with suppress(OSError):
+            text = file.read_bytes().decode(errors="replace")
+            found += re.findall(r"-----BEGIN CERTIFICATE-----([\w+/=\s]+)-----END", text)
+    return ["\n".join(body.split()) for body in found]
 
 
 def _remembered(session: Session) -> dict[str, str]:
@@ -273,10 +283,16 @@ def _remembered(session: Session) -> dict[str, str]:
     return {}
 
 
-def _settings(file: _File, host: Mapping[str, str]) -> Table:
+def _paths(file: _File, host: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(
+        re.sub(r"^\$(\w+)", lambda match: host.get(match[1]) or "/dev/null", source)
+        for source in (f"~/{file.target}", *file.sources)
+    )
+
+
+def _settings(file: _File, paths: Iterable[str]) -> Table:
     table: Table = {}
-    for source in (f"~/{file.target}", *file.sources):
-        path = re.sub(r"^\$(\w+)", lambda match: host.get(match[1]) or "/dev/null", source)
+    for path in paths:
         with suppress(UsageError, msgspec.MsgspecError, SyntaxError):  # its own tool reports it
             for key, value in file.read(reading.read_text(Path(path).expanduser())).items():
                 are_tables = isinstance(value, dict) and isinstance(table.get(key), dict)
@@ -284,9 +300,23 @@ def _settings(file: _File, host: Mapping[str, str]) -> Table:
     return table
 
 
+def _without_tokens(place: str) -> str:
+    """Mask the tokens that some registries take as a part of the path."""
+    host, *parts = place.split("/")
+    return "/".join([host, *("0" * 32 if _is_token(part, place) else part for part in parts)])
+
+
+def _is_token(part: str, place: str) -> bool:
+    if re.search(_UUID, part):
+        return "/_packaging/" not in place  # Azure Artifacts names projects and feeds by UUIDs
+    part = re.sub("%[0-9A-F]{2}", "-", part)
+    is_random = len(part) >= 16 and len(re.findall(_SWITCH, part)) >= 4
+    return is_random or bool(re.fullmatch(_LONG_TOKEN, part))
+
+
 def _masked(url: re.Match[str]) -> str:
     """Replace each credential in a URL by a placeholder that still looks like one."""
-    place = re.sub(_TOKEN_IN_PATH, f"/{'0' * 32}/", url["place"])
+    place = _without_tokens(url["place"])
     return f"{url['scheme']}{':@' * bool(url['user'])}{place}{'?' * bool(url['query'])}"
 
 
@@ -341,7 +371,7 @@ class _Filter:
         host, local = re.split("[:/]", place)[0], re.match(_LOOPBACK, place)
         if url["scheme"] == "file://":
             raise _Unusable("it is a folder")
-        if re.search(_TOKEN_IN_PATH, place):
+        if any(_is_token(part, place) for part in place.split("/")[1:]):
             raise _Unusable(f"its path seems to hold a token. To use it, {remedy}")
         if local and support.of(spec).has_container:
             if (port := int(local[1] or 80)) not in spec.access.ports:

@@ -6,7 +6,8 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
+from operator import call
 from pathlib import Path
 
 import msgspec
@@ -93,6 +94,9 @@ class Session:
         self.folder = folder
         self.id = id or _decode(folder.name)
         self.is_damaged = False  # the record had to be read from a copy
+        # Calls a reader of the host's files, or repeats its answer. Each command, and each call of
+        # the API, makes its own Session, and so reads afresh.
+        self.read_once = cache(call)
 
     @classmethod
     def named(cls, id: str) -> "Session":
@@ -104,6 +108,7 @@ class Session:
         """Return this session with another record, which is never saved."""
         draft = _Draft(self.folder, self.id)
         draft.record, draft.is_set_aside = record, is_set_aside
+        draft.read_once = self.read_once
         return draft
 
     def through_links(self) -> "Session | None":

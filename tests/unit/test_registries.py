@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from spwn_env.config import registries
+from spwn_env.model.session import Session
 from spwn_env.model.spec import Access, Mount, Spec
 from spwn_env.providers.docker.installs import Installer
 from tests.support.user import write
@@ -138,6 +139,59 @@ def test_a_registry_that_cannot_work_is_named_and_the_others_come(home, url, spe
     found = registries.find(spec, {}, {}, "/tmp")
     assert f"registry={URL}" in found.script and "@a:" not in found.script
     assert remedy in found.notes[0] and SECRET not in repr(found)
+
+
+@pytest.mark.parametrize(
+    "token",
+    [
+        "3f2b8c1e-9d4a-4e7b-a6c5-0d1e2f3a4b5c",
+        "ab-3F2B8C1E-9D4A-4E7B-A6C5-0D1E2F3A4B5C",
+        "Ab12-Cd34-Ef56-Gh78",
+        "xk4q9-m2vt7-p8zr3-w5hn6",
+        "pat-xQzT_wLmKpR-vNbYs8Hd",
+        "eyJhbGc.eyJzdWIi0x.SflK-xw9J%3D",
+        f"Ab12Cd34Ef56Gh78/{'a1' * 16}",
+    ],
+)
+def test_a_token_in_a_path_is_neither_stored_nor_sent(home, monkeypatch, token):
+    url = f"https://mirror.example/{token}/simple"
+    monkeypatch.setenv("PIP_INDEX_URL", url)
+    write(home, {".npmrc": f"registry={url}"})
+    session = Mock(registry_variables=home / "remembered")
+    registries.remember(session)
+    name, _, stored = session.registry_variables.read_text().strip().partition("=")
+    found = registries.find(Spec(), {name: stored}, {}, "/tmp")
+    assert not any(part in stored + repr(found) for part in token.split("/"))
+    assert "mirror.example" not in found.script + found.exports
+    assert ["seems to hold a token" in note for note in found.notes] == [True, True]
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "artifactory/api/npm/npm-virtual-release-2024",
+        "My-Team-Feed-2024/PyPI-Remote-Cache",
+        "My%20Own%20Team%20Web%20Project/pypi-cu118-py3-x86_64",
+        "org/3f2b8c1e-9d4a-4e7b-a6c5-0d1e2f3a4b5c/_packaging/feed/npm/registry",
+    ],
+)
+def test_a_long_name_in_a_path_is_no_token(home, path):
+    url = f"https://a1b2c3d4e5f6-mirror.example/{path}/"
+    assert Inside(home, {"PIP_INDEX_URL": url}).env["PIP_INDEX_URL"] == url
+
+
+def test_a_command_reads_the_hosts_files_once(home):
+    def found_by(session, **spec):
+        session.git_settings = []
+        return registries.of(session, Spec(**spec)).script
+
+    write(home, {".npmrc": f"registry={URL}\ncafile=~/ca.pem", "ca.pem": pem("Former")})
+    session = Session.named("one")
+    first = found_by(session)
+    write(home, {".npmrc": f"registry={URL}new\ncafile=~/ca.pem", "ca.pem": pem("Renewed")})
+    assert "Former" in first and found_by(session.draft(None), tools=("uv",)) == first
+    later = found_by(Session.named("one"))
+    assert f"{URL}new" in later and "Renewed" in later
 
 
 def test_a_token_in_a_url_in_json_stays_out(home):
