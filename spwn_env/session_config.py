@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from spwn_env import changes, config, steps
-from spwn_env.config import approval
+from spwn_env.config import approval, variables
 from spwn_env.environment import Environment
 from spwn_env.features import secrets
 from spwn_env.model import migrations
@@ -74,9 +74,8 @@ def outdated(session: Session) -> list[str]:
 
 def expander(spec: Spec) -> Callable[[str], str]:
     """Return a function that fills the host's variables into a text of `spec`."""
-    from spwn_env.config import env_files, variables
-
-    return partial(variables.expand_host, host={**os.environ, **env_files.values(spec.env_files)})
+    host = {**os.environ, **variables.file_values(spec.env_files)}
+    return partial(variables.expand_host, host=host)
 
 
 def _without_upgrade(

@@ -15,7 +15,7 @@ import msgspec
 from spwn_env import config
 from spwn_env.cli import common, databases
 from spwn_env.cli.commands import Group, argument, flag
-from spwn_env.config import approval, env_files, variables
+from spwn_env.config import approval, variables
 from spwn_env.errors import SpwnEnvError, UsageError
 from spwn_env.integrations import claude, paddock, spwn, wave
 from spwn_env.model.repo import Repo, find_repo, worktree_root
@@ -161,7 +161,7 @@ def _line(command: Command) -> str:
 def _unless_secret(text: str) -> str:
     """Show a variable's default, but never a value from the host or from an env file."""
     is_set = any(
-        name in os.environ or env_files.is_alias(name) for name in variables.host_names(text)
+        name in os.environ or variables.is_alias(name) for name in variables.host_names(text)
     )
     return text if is_set else variables.expand_host(text, {})
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from spwn_env import config, lifecycle
 from spwn_env.cli import common, doctor_agents, doctor_tools, status
 from spwn_env.cli.commands import Group, flag
-from spwn_env.config import approval
+from spwn_env.config import approval, permissions
 from spwn_env.errors import Finding, SpwnEnvError, failed
 from spwn_env.features.agents import programs
 from spwn_env.integrations import leases, spwn
@@ -194,7 +194,7 @@ def _sessions() -> Iterator[Finding]:
         f"{session.short_id} in {session.repo.worktree}"
         for session in (seen.session for seen in statuses if seen.has_record)
         if session.record.spec and not session.record.request.is_routed
-        if config.could_sync(session.spec)
+        if permissions.could_sync(session.spec)
     ]:
         message = 'These use workspace = "bind", so they can run commands on this machine:'
         remedy = "`spwn-env up --rebuild` there moves one to `sync`, unless its config says `bind`."

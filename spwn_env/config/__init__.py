@@ -4,24 +4,14 @@ import os
 
 from msgspec.structs import replace
 
-from spwn_env.config import env_toml, layers, permissions, sudo
+from spwn_env.config import env_toml, layers, permissions
 from spwn_env.config.approval import mount_source
 from spwn_env.config.env_toml import IMAGE_SOURCES
 from spwn_env.config.layers import Layer, Settings
 from spwn_env.errors import UsageError
 from spwn_env.model import spec as model
 from spwn_env.model.repo import Repo, find_repo
-from spwn_env.model.spec import (
-    Build,
-    Cache,
-    Detected,
-    Frozen,
-    Mount,
-    Spec,
-    Ssh,
-    Step,
-    WorkspaceKind,
-)
+from spwn_env.model.spec import Build, Cache, Detected, Frozen, Mount, Spec, Step, WorkspaceKind
 from spwn_env.providers import support
 
 # The keys whose value goes, as it was read, into the Spec's field of the same name.
@@ -76,13 +66,14 @@ def load(
                 f"{settings.origins()[choices[0]]}: `{choices[0]}` needs a Compose file.",
                 'Name it under [services], as in compose = "compose.yaml".',
             )
-        spec = sudo.decide(_spec(repo, settings, default_workspace, detected), settings, previous)
+        spec = permissions.decide_sudo(
+            _spec(repo, settings, default_workspace, detected), settings, previous
+        )
         return Config(spec, settings.origins(), notes, hints, setup=setup, found=_found(spec))
 
     from spwn_env.config.spec_builder import SpecBuilder
 
-    workspace = _for_approval(repo, _workspace(settings, default_workspace))
-    builder = SpecBuilder(repo, workspace, preview, uninitialized)
+    builder = SpecBuilder(repo, _workspace(settings, default_workspace), preview, uninitialized)
     if path:
         from spwn_env.config import devcontainer
 
@@ -100,7 +91,7 @@ def load(
     layer = Layer("repo", path or "", builder.settings, repo.worktree)
     settings = Settings([*chosen, layer, *defaults])
     spec = builder.merge_config(_spec(repo, settings, default_workspace, detected), settings, layer)
-    spec = sudo.decide(spec, settings, previous)
+    spec = permissions.decide_sudo(spec, settings, previous)
     origins = builder.origins() | settings.origins()
     sources = (*(each.origin for each in settings.layers), *builder.sources, *builder.env_files)
     ignored, warnings = (*notes, *builder.ignored), (*hints, *builder.warnings)
@@ -115,15 +106,9 @@ def with_image_metadata(spec: Spec, repo: Repo, label: str) -> Spec:
 
     if not label.strip():
         return spec
-    builder = SpecBuilder(repo, _for_approval(repo, spec.workspace))
+    builder = SpecBuilder(repo, spec.workspace)
     settings = Settings([*layers.chosen(repo, None, None), *layers.users_defaults()])
-    return sudo.decide(devcontainer.merge_label(spec, builder, label), settings, spec)
-
-
-def could_sync(spec: Spec) -> bool:
-    """Tell whether `spec` mounts the worktree, though it would also work with a copy."""
-    provider = support.of(spec)
-    return provider.has_container and provider.workspace == "bind" and spec.git == "private"
+    return permissions.decide_sudo(devcontainer.merge_label(spec, builder, label), settings, spec)
 
 
 def can_route(worktree: str, recorded: Spec | None) -> bool:
@@ -191,10 +176,6 @@ def _workspace(settings: Settings, default: WorkspaceKind) -> WorkspaceKind:
     return chosen
 
 
-def _for_approval(repo: Repo, workspace: WorkspaceKind) -> permissions.Workspace:
-    return permissions.Workspace(writable=(repo.worktree,) if workspace == "bind" else ())
-
-
 def _spec(
     repo: Repo, settings: Settings, default_workspace: WorkspaceKind, detected: Detected
 ) -> Spec:
@@ -224,12 +205,7 @@ def _spec(
             annotations=settings.table("kubernetes.annotations"),
         ),
     )
-    workspace = _for_approval(repo, spec.workspace)
-    if spec.workspace == "bind" and settings.overridden("workspace") == "sync":
-        workspace = workspace._replace(asks=(permissions.BIND_OVER_SYNC,))
-    elif could_sync(spec) and default_workspace == "sync" and settings.from_repo("workspace"):
-        workspace = workspace._replace(asks=(permissions.BIND,))
-    asks = permissions.of_settings(repo, settings, spec, workspace)
+    asks = permissions.of_settings(repo, settings, spec, default_workspace)
     return replace(spec, asks=tuple(dict.fromkeys(asks)))
 
 
@@ -283,10 +259,10 @@ def _cache(settings: Settings) -> Cache | None:
     return Cache(inputs, outputs, settings.get("setup.mode", "mount")) if inputs else None
 
 
-def _ssh(settings: Settings) -> Ssh | None:
+def _ssh(settings: Settings) -> model.Ssh | None:
     provider = settings.provider
     if (host := settings.get("ssh.host")) and support.TABLE[provider].ssh:
-        return Ssh(host, settings.path("ssh.config"))
+        return model.Ssh(host, settings.path("ssh.config"))
     if support.TABLE[provider].ssh == "needed":
         raise UsageError(
             f"{settings.origins()['provider']}: "

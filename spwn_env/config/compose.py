@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from spwn_env.config import compose_reader, env_files, layers, permissions, run_args, variables
+from spwn_env.config import compose_reader, layers, permissions, run_args, variables
 from spwn_env.config.approval import mount_source
 from spwn_env.config.compose_reader import Choice
 from spwn_env.config.spec_builder import SpecBuilder
@@ -110,7 +110,7 @@ def read(
     }
     builds = (each for build in project.builds.values() for each in build.with_contexts())
     wanted = variables.host_names(json.dumps([kept, [each.args for each in builds]]))
-    builder.read_host(name for name in wanted if env_files.is_alias(name))
+    builder.read_host(name for name in wanted if variables.is_alias(name))
     builder.services = Services(
         tuple(paths),
         main,

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from spwn_env.config import env_files, layers, reading, variables
+from spwn_env.config import layers, reading, variables
 from spwn_env.config.spec_builder import SpecBuilder
 from spwn_env.errors import UsageError
 from spwn_env.util import files, process
@@ -80,7 +80,7 @@ class Reader:
         host = {name: os.environ[name] for name in sorted(self.names) if name in os.environ}
         host.pop("PWD", None)
         self.builder.read_host(host)
-        self.withheld = {**env_files.values(self.builder.env_files), **host}
+        self.withheld = {**variables.file_values(self.builder.env_files), **host}
 
         asked = (self.paths, self.choice, self.profiles(), self.builder.env_files)
         worktree = self.builder.repo.worktree
@@ -130,7 +130,7 @@ class Reader:
     def _is_secret(self, source: str) -> bool:
         """Tell whether to withhold a value. A change of an env file's switch should take effect."""
         value = self.withheld.get(source, "")
-        is_setting = env_files.is_alias(source) and not variables.names_a_secret(source)
+        is_setting = variables.is_alias(source) and not variables.names_a_secret(source)
         return len(value) >= (_SHORTEST_SECRET if is_setting else 1)
 
     def _withhold(
@@ -278,7 +278,7 @@ class Reader:
     def _value(self, name: str) -> str | None:
         value = self.project if name == "PWD" else os.environ.get(name)
         if value is None and name in self.defaults:
-            return env_files.read(self.dotenv)[name]
+            return variables.read_file(self.dotenv)[name]
         return value
 
     def _located(self, path: str) -> str:
@@ -302,10 +302,10 @@ class Reader:
             return self.aliases[path]
         index = self.builder.add_env_file(path)
         self.texts[path] = reading.read_text(Path(path))
-        found = env_files.read(path)
+        found = variables.read_file(path)
         self.names.update(name for name, value in found.items() if value is None)
         self.names.update(_references(" ".join(filter(None, found.values()))))
-        self.aliases[path] = {name: env_files.alias(index, name) for name in found}
+        self.aliases[path] = {name: variables.alias(index, name) for name in found}
         return self.aliases[path]
 
 

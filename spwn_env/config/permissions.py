@@ -5,20 +5,27 @@ and must not be reworded: users would be asked again.
 """
 
 import os
+import re
 import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from spwn_env.config.layers import Settings
 from spwn_env.model.repo import Repo
-from spwn_env.model.spec import Build, Command, Mount, Spec
+from spwn_env.model.spec import Build, Command, Mount, Spec, WorkspaceKind
 from spwn_env.providers import support
 
 BIND = 'write your worktree, and so run commands on this machine (workspace = "bind")'
 BIND_OVER_SYNC = 'mount the worktree, in place of your workspace = "sync"'
 VARIABLE = "read the host variable {}"
 CONTAINER_OPTION = "start the container with {}"
+_NEAR_THE_HOST = "be root in a container that has access to this machine (sudo = true)"
+_OVER_YOURS = "use sudo, in place of your sudo = false"
+# These need approval, yet give root no more of the host than they give the user.
+_FOR_DEBUGGERS = r"(?i)--cap-add=(CAP_)?SYS_PTRACE|--security-opt=seccomp[=:]unconfined"
+_FORBIDDING = r"(?i)--security-opt=no-new-privileges([=:]true)?|--cap-drop=ALL|--read-only"
 _ACCESS = {
     "git fetch": 'fetch from this repo\'s remotes as you (access.git = "fetch")',
     "git push": 'fetch, push its own branches and sign commits as you (access.git = "push")',
@@ -30,14 +37,10 @@ _ACCESS = {
 }
 
 
-class Workspace(NamedTuple):
-    """What the choice of workspace means for approval."""
-
-    writable: tuple[str, ...]  # the folders of the host that the session can write anyway
-    asks: tuple[str, ...] = ()
-
-
-def of_settings(repo: Repo, settings: Settings, spec: Spec, workspace: Workspace) -> Iterator[str]:
+def of_settings(
+    repo: Repo, settings: Settings, spec: Spec, default: WorkspaceKind
+) -> Iterator[str]:
+    """Yield what env.toml asks. `default` is the workspace where no config chooses one."""
     provider = support.of(spec)
     if provider.permission and settings.from_repo("provider"):
         yield f'{provider.permission} (provider = "{spec.provider}")'
@@ -57,7 +60,7 @@ def of_settings(repo: Repo, settings: Settings, spec: Spec, workspace: Workspace
     if spec.pass_env and settings.from_repo("pass_env"):
         yield from map(VARIABLE.format, spec.pass_env)
     if spec.mounts and settings.from_repo("mounts"):
-        yield from (line for each in spec.mounts for line in mount(repo, each, workspace))
+        yield from (line for each in spec.mounts for line in mount(repo, each, spec.workspace))
     builds = list(build(repo, spec.build)) if spec.build else []
     if builds and (settings.from_repo("dockerfile") or settings.from_repo("context")):
         yield from builds
@@ -69,7 +72,13 @@ def of_settings(repo: Repo, settings: Settings, spec: Spec, workspace: Workspace
         yield "read the secrets in your agents' settings (access.agent_secrets)"
     if spec.open_loopback and settings.from_repo("network.open_loopback"):
         yield "reach this machine's loopback, and so run commands on it (network.open_loopback)"
-    yield from _loosened(settings, spec, workspace)
+    yield from _loosened(settings, spec, default)
+
+
+def could_sync(spec: Spec) -> bool:
+    """Tell whether `spec` mounts the worktree, though it would also work with a copy."""
+    provider = support.of(spec)
+    return provider.has_container and provider.workspace == "bind" and spec.git == "private"
 
 
 def host_command(repo: Repo, command: Command) -> str:
@@ -78,7 +87,7 @@ def host_command(repo: Repo, command: Command) -> str:
     return f"run on this machine: {words[2] if is_line else shlex.join(words)}"
 
 
-def mount(repo: Repo, asked: Mount, workspace: Workspace) -> Iterator[str]:
+def mount(repo: Repo, asked: Mount, workspace: WorkspaceKind) -> Iterator[str]:
     mode = "read-only" if asked.read_only else "writable"
     if asked.kind == "volume" and asked.source and not asked.private:
         yield f"mount the engine's volume {asked.source} ({mode})"
@@ -87,7 +96,7 @@ def mount(repo: Repo, asked: Mount, workspace: Workspace) -> Iterator[str]:
     elif asked.kind == "bind":
         source = os.path.realpath(asked.source)
         # Any further folder that the session can write could get a .git that the host's git obeys.
-        is_writable = any(within(source, folder) for folder in workspace.writable)
+        is_writable = workspace == "bind" and within(source, repo.worktree)
         is_harmless = asked.read_only or (is_writable and _unguarded(repo, source))
         if not (within(source, repo.worktree) and is_harmless):
             yield f"mount {shown(repo, asked.source)} ({mode})"
@@ -141,12 +150,15 @@ def _unguarded(repo: Repo, source: str) -> bool:
     return not any(within(relative, path) or within(path, relative) for path in guarded)
 
 
-def _loosened(settings: Settings, spec: Spec, workspace: Workspace) -> Iterator[str]:
+def _loosened(settings: Settings, spec: Spec, default: WorkspaceKind) -> Iterator[str]:
     """Name where the repo overrides a restriction: the user's own, or the synced workspace."""
     provider, overridden = support.of(spec), settings.overridden
     if not (provider.isolates or provider.is_remote) and overridden("local.sandbox"):
         yield "turn off your sandbox"
-    yield from workspace.asks
+    if spec.workspace == "bind" and overridden("workspace") == "sync":
+        yield BIND_OVER_SYNC
+    elif could_sync(spec) and default == "sync" and settings.from_repo("workspace"):
+        yield BIND
     if spec.access.api_keys == "pass" and overridden("access.api_keys") == "proxy":
         yield 'read your API keys, in place of your access.api_keys = "proxy"'
     users = overridden("provider")
@@ -162,3 +174,37 @@ def _loosened(settings: Settings, spec: Spec, workspace: Workspace) -> Iterator[
 
 def _covers(allowed: Iterable[str], host: str) -> bool:
     return any(host == each or (each[0] == "*" and host.endswith(each[1:])) for each in allowed)
+
+
+def decide_sudo(spec: Spec, settings: Settings, previous: Spec | None) -> Spec:
+    """Give sudo by default where root gains nothing on the host, or add the approval that the
+    repo's `sudo = true` needs. The default gives no sudo to a live session that has none, because
+    that would take a new container."""
+    if "sudo" in support.of(spec).ignored:
+        return spec
+    is_safe = not _reaches_the_host(spec)
+    if not settings.layer_of("sudo"):
+        is_forbidden = any(re.fullmatch(_FORBIDDING, arg) for arg in spec.run_args)
+        did_without = previous and not (previous.sudo or _reaches_the_host(previous))
+        return replace(spec, sudo=is_safe and not (is_forbidden or did_without))
+    asks = list(spec.asks)
+    if spec.sudo and settings.from_repo("sudo"):
+        asks += [] if is_safe else [_NEAR_THE_HOST]
+        asks += [_OVER_YOURS] if settings.overridden("sudo") is False else []
+    return replace(spec, asks=tuple(dict.fromkeys(asks)))
+
+
+def _reaches_the_host(spec: Spec) -> bool:
+    options = (arg for arg in spec.run_args if not re.fullmatch(_FOR_DEBUGGERS, arg))
+    lines = tuple(map(CONTAINER_OPTION.format, options))
+    return (
+        support.of(spec).workspace == "bind"
+        or any(_is_writable_on_host(spec, mount) for mount in spec.mounts)
+        or any(ask.endswith(lines) for ask in spec.asks)  # such as --privileged
+    )
+
+
+def _is_writable_on_host(spec: Spec, mount: Mount) -> bool:
+    volumes = spec.services.model.get("volumes", {}) if spec.services else {}
+    has_device = mount.kind == "volume" and (volumes.get(mount.source) or {}).get("driver_opts")
+    return not mount.read_only and bool(mount.kind == "bind" or has_device)

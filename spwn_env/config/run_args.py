@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from spwn_env.config import env_files, layers, permissions, values
+from spwn_env.config import layers, permissions, values, variables
 from spwn_env.config.approval import mount_source
 from spwn_env.config.spec_builder import SpecBuilder
 from spwn_env.config.values import Invalid
@@ -192,8 +192,8 @@ def _env_file(builder: SpecBuilder, path: str) -> None:
         builder.cannot_read(UsageError(f"The env file {path} is missing.", "Create it."))
         return
     index = builder.add_env_file(path)
-    for name, value in env_files.read_raw(path, strict=True).items():
-        source = name if value is None else env_files.alias(index, name, raw=True)
+    for name, value in variables.read_raw_file(path, strict=True).items():
+        source = name if value is None else variables.alias(index, name, raw=True)
         builder.set_env(name, f"${{localEnv:{source}}}")
 
 

@@ -27,11 +27,7 @@ _without_store: dict[str, dict[str, str]] = {}
 def known(session: Session, spec: Spec) -> dict[str, str]:
     """Return the host's variables as `up` last saw them, and keep their secrets out of output."""
     kept = recall(session)
-    host = {**os.environ, **kept}
-    if spec.env_files:
-        from spwn_env.config import env_files
-
-        host |= env_files.values(spec.env_files)
+    host = {**os.environ, **kept, **variables.file_values(spec.env_files)}
     # What `pass_env` names is a secret. An env file or a ${localEnv:…} holds plain settings too.
     output.hide(
         host[n]

@@ -8,11 +8,11 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spwn_env.config import env_files, permissions, values, variables
+from spwn_env.config import permissions, values, variables
 from spwn_env.config.layers import Layer, Settings
 from spwn_env.errors import UsageError
 from spwn_env.model.repo import Repo
-from spwn_env.model.spec import Build, Command, Features, Mount, Services, Spec, Step
+from spwn_env.model.spec import Build, Command, Features, Mount, Services, Spec, Step, WorkspaceKind
 
 
 class Template(str):
@@ -21,7 +21,7 @@ class Template(str):
 
 class SpecBuilder(Struct):
     repo: Repo
-    workspace: permissions.Workspace
+    workspace: WorkspaceKind
     preview: bool = False
     uninitialized: bool = False
     path: str | None = None  # of the devcontainer.json
@@ -76,7 +76,7 @@ class SpecBuilder(Struct):
     def read_host(self, names: Iterable[str]) -> None:
         for name in names:
             self.host_names.append(name)
-            if not env_files.is_alias(name):
+            if not variables.is_alias(name):
                 self.asks.append(permissions.VARIABLE.format(name))
 
     def expand(self, text: str) -> str:

@@ -66,9 +66,7 @@ def remember(session: Session, spec: Spec | None) -> None:
     """Keep the present values. One that is not set now keeps what it had."""
     host = dict(os.environ)
     if spec and spec.env_files:  # a later command may delete the file
-        from spwn_env.config import env_files
-
-        host |= env_files.values(spec.env_files)
+        host |= variables.file_values(spec.env_files)
     secret_store.keep(
         session,
         secret_store.recall(session)

@@ -6,8 +6,7 @@ import tomllib
 import pytest
 
 from spwn_env.cli import databases
-from spwn_env.config import versions
-from spwn_env.config.detect import detect
+from spwn_env.config.detect import choose_version, detect
 from tests.support.user import write
 
 GRADLE = "distributionUrl=https\\://services.gradle.org/distributions/gradle-{}-bin.zip\n"
@@ -181,7 +180,7 @@ def test_each_kind_of_project_however_it_was_saved(tmp_path, name, encoding):
     ],
 )
 def test_a_range_gets_a_current_version_that_satisfies_it(tool, ranges, version):
-    assert versions.choose(tool, ranges) == version
+    assert choose_version(tool, ranges) == version
 
 
 def test_several_languages_and_a_front_end(tmp_path):

@@ -5,7 +5,7 @@ import msgspec
 import pytest
 
 from spwn_env import config
-from spwn_env.config import env_files, variables
+from spwn_env.config import variables
 from spwn_env.model.spec import Build, Limits, Mount, Step
 
 PATH = ".devcontainer/devcontainer.json"
@@ -160,7 +160,7 @@ def test_the_spec_holds_no_value_of_the_host_or_of_an_env_file(checkout, monkeyp
         .spec
     )
     assert b"s3cret" not in msgspec.json.encode(spec)
-    host = {"TOKEN": "s3cret-host", **env_files.values(spec.env_files)}
+    host = {"TOKEN": "s3cret-host", **variables.file_values(spec.env_files)}
     inside = {name: variables.expand(text, host, {}) for name, text in spec.late_env.items()}
     assert (inside["C"], inside["TOKEN"], inside["KEY"]) == ("s3cret-host",) * 2 + ("s3cret-file",)
     for step, env in zip(spec.steps, (None, inside), strict=True):
@@ -177,7 +177,7 @@ def test_the_spec_holds_no_value_of_the_host_or_of_an_env_file(checkout, monkeyp
 )
 def test_an_env_file_means_the_same_however_it_was_saved(tmp_path, saved):
     (tmp_path / "env").write_bytes(saved.encode())
-    assert env_files.read(tmp_path / "env") == {"A": "é 1", "B": "2"}
+    assert variables.read_file(tmp_path / "env") == {"A": "é 1", "B": "2"}
 
 
 def test_a_bad_env_file_gets_its_line_and_not_its_content(checkout):
@@ -280,6 +280,6 @@ def test_loose_forms_from_real_files_are_read(checkout):
 def test_an_env_file_of_run_args_is_read_as_docker_does(checkout):
     checkout.write({".env": 'log.level=debug\nA=red #5\n  B="x y"\n# C=1\nexport D = "d"\n'})
     spec = checkout.devcontainer(runArgs=["--env-file=.env"]).spec
-    host = env_files.values(spec.env_files)
+    host = variables.file_values(spec.env_files)
     inside = {name: variables.expand(text, host, {}) for name, text in spec.late_env.items()}
     assert inside == {"log.level": "debug", "A": "red #5", "B": '"x y"', "D": "d"}

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from spwn_env import config
-from spwn_env.config.sudo import _NEAR_THE_HOST as NEAR_THE_HOST
+from spwn_env.config.permissions import _NEAR_THE_HOST as NEAR_THE_HOST
 from spwn_env.model.spec import Spec
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from spwn_env.config.variables import read_file
 from spwn_env.errors import SpwnEnvError, UsageError
 from spwn_env.features.access.channel import Call, CallHandler
 from spwn_env.features.access.grant import NETWORK, Grant, Inside, Refused, bypassing_proxy
@@ -210,6 +211,4 @@ def _keys(sources: Mapping[str, Mapping[str, object]], *names: str) -> Keys:
 def _env_file(agent: Agent) -> dict[str, str]:
     if not (path := agent.host_folder / ".env").is_file():
         return {}
-    from spwn_env.config import env_files
-
-    return {name: value for name, value in env_files.read(str(path)).items() if value}
+    return {name: value for name, value in read_file(str(path)).items() if value}
