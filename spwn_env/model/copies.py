@@ -12,8 +12,7 @@ import msgspec
 
 from spwn_env.model import protected, setup_files
 from spwn_env.model.repo import Repo
-from spwn_env.util import files, globs, output, process
-from spwn_env.util.git import Git
+from spwn_env.util import files, git, globs, output
 
 INCLUDE_FILE = ".worktreeinclude"
 _FLAGS = ("--others", "--ignored", "--exclude-standard", "--directory")  # for `git ls-files`
@@ -125,13 +124,8 @@ def _ignored(root: str, *below: str) -> list[str]:
 
 
 def _untracked(root: str, *options: str) -> list[str]:
-    return _git(root, "--literal-pathspecs", "ls-files", "-z", "--others", "--ignored", *options)
-
-
-def _git(root: str, *args: str, input: bytes = b"") -> list[str]:
-    git = [process.require("git", "Install git."), "-c", "core.fsmonitor="]
-    done = process.run([*git, *args], cwd=root, timeout=300, input=input)
-    return os.fsdecode(done.stdout).split("\0")[:-1]
+    listing = ("--literal-pathspecs", "ls-files", "-z", "--others", "--ignored")
+    return git.paths(root, *listing, *options)
 
 
 def _copy(repo: Repo, names: Iterable[str]) -> None:
@@ -147,7 +141,8 @@ def _copy(repo: Repo, names: Iterable[str]) -> None:
     import tempfile
 
     asked = os.fsencode("".join(f"./{name}\0" for name in missing))
-    ignored = set(_git(repo.worktree, "check-ignore", "--no-index", "-z", "--stdin", input=asked))
+    check = ("check-ignore", "--no-index", "-z", "--stdin")
+    ignored = set(git.paths(repo.worktree, *check, input=asked))
     # Half a copy would pass for the session's own. The draft is where git does not commit it.
     with tempfile.TemporaryDirectory(prefix="spwn-env-", dir=repo.git_dir) as drafts:
         for name in missing:
@@ -185,8 +180,8 @@ class IgnoredFiles:
 
     def in_copy(self, run: Callable[[str], bytes], folder: str) -> list[str]:
         """List the ignored files to copy from a synced copy, where `run` runs shell text."""
-        git = ["git", "--git-dir=.git", "--work-tree=.", "-c", "core.fsmonitor=", "ls-files", "-z"]
-        listing = f"{join([*git, *_FLAGS])} --exclude-from=/dev/shm/rules"
+        ours = "git --git-dir=.git --work-tree=. -c core.fsmonitor="
+        listing = f"{ours} ls-files -z {join(_FLAGS)} --exclude-from=/dev/shm/rules"
         run(f"printf %s {quote(os.fsdecode(self._users_rules))} >/dev/shm/rules")
         names: list[str] = []
         for top in self._repos:
@@ -198,11 +193,11 @@ class IgnoredFiles:
         """Keep the outermost of the parent's names that the fork ignores too. Its rules may
         differ, and the host would commit whatever they do not cover."""
         if (key := tuple(listed)) not in self._chosen:
-            ignored = self._ignored_here(listed)
+            forks_git = git.Git.of_user(self._fork.git_dir, self._fork.worktree, {})
+            ignored = set(forks_git.ignored(listed))
             # A virtualenv, for one, brings its own rule.
-            ignored |= {n[: -len(".gitignore")] for n in listed if n.endswith("/.gitignore")} & {
-                *listed
-            }
+            ruled = {n.removesuffix(".gitignore") for n in listed if n.endswith("/.gitignore")}
+            ignored |= ruled.intersection(listed)
             names = set(filter(self._may_copy, (name.rstrip("/") for name in ignored)))
             outermost = (name for name in names if names.isdisjoint(map(str, Path(name).parents)))
             self._chosen[key] = sorted(outermost)
@@ -233,10 +228,6 @@ class IgnoredFiles:
             return False
         holds_more = any(other.startswith(f"{name}/") or other == name for other in self._foreign)
         return not (holds_more or self._protected.protects(name))
-
-    def _ignored_here(self, names: list[str]) -> set[str]:
-        git = Git.of_user(self._fork.git_dir, self._fork.worktree, {})
-        return set(git.ignored(names))
 
     @cached_property
     def _tracked(self) -> set[str]:

@@ -39,9 +39,8 @@ class Repo(Frozen, frozen=True):
 
     def git_settings(self) -> list[Setting]:
         """Return the user's settings in this worktree, the weakest first, without our guard's."""
-        git = process.require("git", "Install git.")
-        argv = [git, "config", "-z", "--show-scope", "--show-origin", "--list"]
-        fields = os.fsdecode(process.run(argv, cwd=self.worktree, timeout=10).stdout).split("\0")
+        listing = ("config", "-z", "--show-scope", "--show-origin", "--list")
+        fields = os.fsdecode(process.git(*listing, cwd=self.worktree).stdout).split("\0")
         ours = (f"{GUARD}/config", f"{GUARD}.config")
         entries = (entry.partition("\n") for entry in fields[2::3])
         rows = zip(fields[::3], fields[1::3], entries, strict=False)
@@ -125,10 +124,9 @@ def _head(git_dir: str) -> bytes:
     head = Path(git_dir, "HEAD").read_bytes()
     if not head.startswith(b"ref: refs/heads/.invalid"):
         return head
-    git = [process.require("git", "Install git."), f"--git-dir={git_dir}"]
-    if branch := process.run([*git, "symbolic-ref", "-q", "HEAD"], timeout=10).stdout:
+    if branch := process.git(f"--git-dir={git_dir}", "symbolic-ref", "-q", "HEAD").stdout:
         return b"ref: " + branch
-    return process.run([*git, "rev-parse", "HEAD"], timeout=10).stdout
+    return process.git(f"--git-dir={git_dir}", "rev-parse", "HEAD").stdout
 
 
 def _first_line(path: Path) -> str:

@@ -11,7 +11,7 @@ import msgspec
 from spwn_env.errors import SpwnEnvError, UsageError
 from spwn_env.model.repo import Repo
 from spwn_env.model.spec import Cache, Spec
-from spwn_env.util import files, globs, output, process
+from spwn_env.util import files, git, globs, output, process
 
 
 def digest_of_inputs(worktree: str, spec: Spec) -> str:
@@ -230,6 +230,5 @@ def tracked(repo: Repo) -> set[str]:
 
 def listed(repo: Repo, *flags: str) -> list[str]:
     """Run `git ls-files`. Name the git folder, as setup may have changed the pointer to it."""
-    git = [process.require("git", "Install git."), f"--git-dir={repo.git_dir}", "--work-tree=."]
-    argv = [*git, "-c", "core.fsmonitor=", "ls-files", "-z", *flags]
-    return os.fsdecode(process.run(argv, cwd=repo.worktree, timeout=300).stdout).split("\0")[:-1]
+    places = f"--git-dir={repo.git_dir}", "--work-tree=."
+    return git.paths(repo.worktree, *places, "ls-files", "-z", *flags)

@@ -242,6 +242,12 @@ def split(listing: str) -> list[str]:
     return listing.split("\0")[:-1]
 
 
+def paths(root: str, *args: str, input: bytes = b"") -> list[str]:
+    """Run a command of git's that lists paths, with `-z` among its `args`."""
+    done = process.git("-c", "core.fsmonitor=", *args, cwd=root, timeout=300, input=input)
+    return split(os.fsdecode(done.stdout))
+
+
 def parse_changes(raw: str) -> list[Change]:
     fields = split(raw)
     changes = []
@@ -262,8 +268,8 @@ def merge_texts(ours: Content, base: Content, theirs: Content) -> bytes | None:
         for name, content in zip(names, (ours, base, theirs), strict=True):
             with open(Path(folder, name), "wb") as file:
                 file.writelines(content)
-        argv = [process.require("git", "Install git."), "merge-file", "-p", *names]
-        merged = process.run(argv, timeout=_SECONDS, env=plain_environment(), cwd=folder)
+        merge = ("merge-file", "-p", *names)
+        merged = process.git(*merge, timeout=_SECONDS, env=plain_environment(), cwd=folder)
     return None if merged.returncode else merged.stdout
 
 

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError
@@ -78,11 +78,9 @@ def run(
         output.trace(shlex.join(argv), time.monotonic() - started)
 
 
-def git(
-    *args: str, cwd: str | Path, env: Mapping[str, str] | None = None
-) -> subprocess.CompletedProcess[bytes]:
-    """Ask git something that it answers at once. util/git.py is for work on a session's files."""
-    return run([require("git", "Install git."), *args], timeout=10, env=env, cwd=cwd)
+def git(*args: str, timeout: float = 10, **options: Any) -> subprocess.CompletedProcess[bytes]:
+    """Ask git something, with the options of `run`. util/git.py is for a session's files."""
+    return run([require("git", "Install git."), *args], timeout=timeout, **options)
 
 
 def stream(
@@ -120,17 +118,6 @@ def stream(
             child.stdin.write(b"\n")
     output.trace(shlex.join(argv), time.monotonic() - started)
     return Outcome(child.returncode, "\n".join(line[:300] for line in tail)[-2000:])
-
-
-def detach(argv: Sequence[str], log: Path | None = None) -> int:
-    """Start a program that outlives us, in a session of its own. Returns its process id."""
-    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-    actions = [
-        (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-        (os.POSIX_SPAWN_OPEN, 1, str(log or os.devnull), flags, 0o600),
-        (os.POSIX_SPAWN_DUP2, 1, 2),
-    ]
-    return os.posix_spawnp(argv[0], list(argv), os.environ, file_actions=actions, setsid=True)
 
 
 def _read_lines(
