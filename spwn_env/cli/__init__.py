@@ -97,10 +97,8 @@ def build_parser(names: Sequence[str]) -> argparse.ArgumentParser:
 def _find_command(name: str) -> Command:
     """Import only the command's own module: imports are much of the time that a command takes."""
     match name:
-        case "up" | "stop" | "down":
+        case "up" | "apply" | "stop" | "down":
             from spwn_env.cli.sessions import commands
-        case "apply":
-            from spwn_env.cli.apply import commands
         case "exec" | "shell" | "run":
             from spwn_env.cli.exec import commands
         case "cp" | "accept":
@@ -109,10 +107,10 @@ def _find_command(name: str) -> Command:
             from spwn_env.cli.status import commands
         case "init" | "config" | "approve":
             from spwn_env.cli.project import commands
-        case "doctor" | "gc":
-            from spwn_env.cli.upkeep import commands
-        case "uninstall":
-            from spwn_env.cli.uninstall import commands
+        case "doctor":
+            from spwn_env.cli.doctor import commands
+        case "gc" | "uninstall":
+            from spwn_env.cli.cleanup import commands
         case "completions":
             help = "the shell (default: the one that you are in)"
             return Command(_completions, [argument("shell", nargs="?", choices=_SHELLS, help=help)])

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-Argument = Callable[[ArgumentParser], object]
+Argument = Callable[[Any], object]  # adds itself to a parser, or to a group of one
 Run = Callable[[Namespace], int | None]  # returns the exit code; None is 0
 
 
@@ -26,3 +26,12 @@ def argument(*names: str, **options: Any) -> Argument:
 
 def flag(*names: str, help: str) -> Argument:
     return argument(*names, action="store_true", help=help)
+
+
+def one_of(*arguments: Argument) -> Argument:
+    def add(parser: ArgumentParser) -> None:
+        group = parser.add_mutually_exclusive_group()
+        for add_to in arguments:
+            add_to(group)
+
+    return add

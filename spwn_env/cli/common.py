@@ -92,8 +92,10 @@ def consent(session: Session) -> Callable[[str], bool] | None:
     return _ask_on_terminal if os.isatty(0) and os.isatty(2) else None
 
 
-def user_agrees(question: str) -> bool:
-    return sys.stdin.isatty() and _ask_on_terminal(question)
+def confirm(question: str, *, yes: bool, refusal: str) -> None:
+    """Return if the user gave --yes, or agrees on the terminal."""
+    if not (yes or (sys.stdin.isatty() and _ask_on_terminal(question))):
+        raise SpwnEnvError(refusal, "Answer yes on a terminal, or add --yes.")
 
 
 def no_such_session(session: Session) -> SpwnEnvError:

@@ -155,8 +155,7 @@ def accept(args: Namespace) -> None:
         for change, found, content in shown:
             ours = b"".join(worktree.content(change.path, found)) if found else b""
             print("\n".join(map(visible, _describe(change, found, ours, content))), flush=True)
-        if not (args.yes or common.user_agrees("Apply this on your machine?")):
-            raise SpwnEnvError("Nothing was applied.", "Answer yes on a terminal, or add --yes.")
+        common.confirm("Apply this on your machine?", yes=args.yes, refusal="Nothing was applied.")
         for change, found, content in sorted(shown, key=lambda each: each[0].new is not None):
             if change.new:
                 worktree.write(change.path, change.new.mode, [content], found)

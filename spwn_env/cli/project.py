@@ -2,20 +2,22 @@
 
 import json
 import os
+import re
 import shlex
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import yaml
 
 from spwn_env import config
-from spwn_env.cli import common, databases
-from spwn_env.cli.commands import Group, argument, flag
-from spwn_env.config import approval, variables
+from spwn_env.cli import common
+from spwn_env.cli.commands import Group, argument, flag, one_of
+from spwn_env.config import approval, reading, variables
 from spwn_env.errors import SpwnEnvError, UsageError
 from spwn_env.integrations import claude, paddock, spwn, wave
 from spwn_env.model.repo import Repo, find_repo, worktree_root
@@ -26,6 +28,12 @@ from spwn_env.util import output
 commands = Group()
 
 _HOSTS = {"spwn": spwn.init, "claude": claude.init, "wave": wave.init, "paddock": paddock.init}
+_COMPOSE_FILES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
+_DATABASES = (
+    "postgres|postgis|pgvector|timescale|mysql|mariadb|mssql|mongo|redis|valkey|memcached"
+    "|cockroach|clickhouse|cassandra|elasticsearch|opensearch|rabbitmq"
+)
+_FRONT_ENDS = r"admin|express|exporter|insight|commander|dashboard|postgrest"
 _LOGIN = (
     "macOS keeps Claude's login in the keychain, where a session cannot read it.\n"
     "Type /login once, in your first session. That login serves all later ones."
@@ -68,13 +76,43 @@ def _advice(root: Path) -> Iterator[str]:
             yield from (f"  {approval.visible(line)}" for line in loaded.found)
             yield "`tools` and `[setup]` in .spwn/env.toml replace these; tools = [] turns it off."
         if not (spec.services or spec.devcontainer) and support.of(spec).has_container:
-            yield from databases.advice(root)
+            yield from database_advice(root)
         with suppress(SpwnEnvError):
             for finding in registry.advise(spec):
                 if finding.status != "ok":
                     yield from ("", finding.message, finding.remedy or "")
         if approval.pending(repo, spec):  # spwn does not always show a session's question
             yield "The config needs approval: run `spwn-env approve` before the first session."
+
+
+def database_advice(root: Path) -> list[str]:
+    """Return the lines of config that give each session its own databases, if there are any."""
+    path = next(filter(Path.is_file, (root / name for name in _COMPOSE_FILES)), None)
+    if not (path and (names := _databases(path))):
+        return []
+    return [
+        "",
+        f"{path.name} has {', '.join(names)}. To give each session its own, "
+        "add this to .spwn/env.toml:",
+        "",
+        "[services]",
+        f'compose = "{path.name}"',
+        f"only = {json.dumps(names)}",
+    ]
+
+
+def _databases(path: Path) -> list[str]:
+    # Read only each service's `image`, as written: Compose's own tags and variables may be about.
+    with suppress(UsageError, yaml.YAMLError, RecursionError, KeyError, TypeError, AttributeError):
+        services = yaml.load(reading.read_text(path), yaml.BaseLoader)["services"]
+        images = {name: each.get("image") for name, each in services.items() if each}
+        return [
+            name
+            for name, image in images.items()
+            if isinstance(image, str)
+            if re.search(_DATABASES, image) and not re.search(_FRONT_ENDS, image)
+        ]
+    return []
 
 
 @commands.add(
@@ -199,13 +237,13 @@ def _origin(repo: Repo, loaded: config.Config, key: str) -> str:
     return (origin or ("" if key == "devcontainer" else "default")).replace(f"{repo.worktree}/", "")
 
 
-def _yes_or_revoke(parser: ArgumentParser) -> None:
-    choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("-y", "--yes", action="store_true", help="approve without asking")
-    choice.add_argument("--revoke", action="store_true", help="forget all consent for this repo")
-
-
-@commands.add("approve", _yes_or_revoke)
+@commands.add(
+    "approve",
+    one_of(
+        flag("-y", "--yes", help="approve without asking"),
+        flag("--revoke", help="forget all consent for this repo"),
+    ),
+)
 def approve(args: Namespace) -> None:
     """Show what this repo's config asks of your machine, and record your consent for the repo and
     all of its worktrees."""
@@ -222,9 +260,6 @@ def approve(args: Namespace) -> None:
         print("Nothing is waiting for approval.")
         return
     print(output.harmless(approval.describe(repo, permissions)), flush=True)
-    if not (args.yes or common.user_agrees("Allow this?")):
-        raise SpwnEnvError(
-            "Nothing was approved.", "To allow it, answer yes on a terminal, or add --yes."
-        )
+    common.confirm("Allow this?", yes=args.yes, refusal="Nothing was approved.")
     approval.grant(repo, permissions)
     print("Approved for this repo and all of its worktrees.")

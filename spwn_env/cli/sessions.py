@@ -1,26 +1,30 @@
-"""The commands that make, stop and remove a session's environment."""
+"""The commands that make, change, stop and remove a session's environment."""
 
 import os
 import shlex
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from spwn_env import lifecycle
 from spwn_env.cli import common
-from spwn_env.cli.commands import Argument, Group, argument, flag
+from spwn_env.cli.commands import Group, argument, flag, one_of
 from spwn_env.entry import launcher
 from spwn_env.errors import FAILURES, UsageError, explain
 from spwn_env.integrations import spwn
 from spwn_env.model.plan import port_address
 from spwn_env.model.record import Parent
+from spwn_env.model.repo import worktree_root
 from spwn_env.model.session import Session
 from spwn_env.providers import registry, support
 from spwn_env.util import output
 
 commands = Group()
 
-_DOWN_DEFAULT = "from SPWN_EXEC, SPWN_TERMINAL_ID or this worktree"
+_DOWN_HELP = f"{common.ID_HELP} (default: from SPWN_EXEC, SPWN_TERMINAL_ID or this worktree)"
+_ALL = flag("--all", help="all of this repo's, even if one fails")
+_SHARED = ".spwn/env.toml"
 
 
 @commands.add(
@@ -103,17 +107,6 @@ def _summary(session: Session) -> dict[str, object]:
     }
 
 
-def _id_or_all(help: str) -> Argument:
-    def add(parser: ArgumentParser) -> None:
-        choice = parser.add_mutually_exclusive_group()
-        choice.add_argument("id", nargs="?", help=help)
-        choice.add_argument(
-            "--all", action="store_true", help="all of this repo's, even if one fails"
-        )
-
-    return add
-
-
 def for_each(sessions: Sequence[Session], act: Callable[[Session], object]) -> int:
     """Act on every session, whichever of them fail. Return the exit code."""
     code = 0
@@ -126,18 +119,46 @@ def for_each(sessions: Sequence[Session], act: Callable[[Session], object]) -> i
     return code
 
 
-def for_all_here(act: Callable[[Session], object]) -> int:
+def _for_all_here(act: Callable[[Session], object]) -> int:
     if not (sessions := common.sessions_here()):
         output.say("this repo has no sessions")
     return for_each(sessions, act)
 
 
-@commands.add("stop", _id_or_all(common.DEFAULT_ID_HELP))
+@commands.add("apply", argument("id", nargs="?", help=f"{common.ID_HELP} (default: all)"))
+def apply(args: Namespace) -> int:
+    """Bring a changed config to one session, or to all of this repo's, and exit 1 if any fails.
+    If a change needs a new container, which ends the session's open panes, you are asked first."""
+    if args.id is not None:
+        _apply(common.existing_session(args.id))
+        return 0
+    return _for_all_here(_apply)
+
+
+def _apply(session: Session) -> None:
+    had = dict(session.record.ports) if session.load() else {}
+    outcome = lifecycle.apply(session, common.asker(), common.consent(session))
+    new = session.record.ports.items() - had.items()
+    ports = (f"port {port} is at {port_address(port, url)}" for port, url in sorted(new))
+    line = "; ".join([outcome, *ports, *_other_config(session)])
+    print(output.harmless(f"{session.short_id}: {line}"), flush=True)
+
+
+def _other_config(session: Session) -> list[str]:
+    """Say so if the user may have edited a file that this session does not read."""
+    here = Path(worktree_root(os.getcwd()) or "/", _SHARED)
+    its = Path(session.record.request.folder, _SHARED)
+    if here.is_file() and its.is_file() and here.read_bytes() != its.read_bytes():
+        return [f"its worktree has another {_SHARED}, so merge this one or use env.local.toml"]
+    return []
+
+
+@commands.add("stop", one_of(argument("id", nargs="?", help=common.DEFAULT_ID_HELP), _ALL))
 def stop(args: Namespace) -> int | None:
     """Stop a session's environment, to free its memory. Its processes end and its files stay. The
     next command starts it again, with its services. This works on Docker only."""
     if args.all:
-        return for_all_here(_stop_if_able)
+        return _for_all_here(_stop_if_able)
     _stop(common.existing_session(args.id))
     return None
 
@@ -154,11 +175,11 @@ def _stop_if_able(session: Session) -> None:
         output.say(f"{session.short_id} stays as it is: it has nothing that can be stopped")
 
 
-@commands.add("down", _id_or_all(f"{common.ID_HELP} (default: {_DOWN_DEFAULT})"))
+@commands.add("down", one_of(argument("id", nargs="?", help=_DOWN_HELP), _ALL))
 def down(args: Namespace) -> int | None:
     """Remove a session's environment, with its services and their data. The worktree stays."""
     if args.all:
-        return for_all_here(remove)
+        return _for_all_here(remove)
     prefix = spwn.stored_prefix() if args.id is None else []
     if name := spwn.shell_example_container(prefix):
         _remove_example_container(name)

@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 
-from spwn_env.cli import databases
+from spwn_env.cli.project import database_advice
 from spwn_env.config.detect import choose_version, detect
 from tests.support.user import write
 
@@ -260,13 +260,13 @@ def test_the_databases_of_a_compose_file_are_pointed_out(tmp_path):
       ui: {image: mongo-express}
       app: {build: .}"""
     write(tmp_path, {"compose.yml": services})
-    lines = databases.advice(tmp_path)
+    lines = database_advice(tmp_path)
     assert tomllib.loads("\n".join(lines[2:])) == {
         "services": {"compose": "compose.yml", "only": ["db", "cache"]}
     }
     for broken in ("", "[", "- a", "services: x", "services: {a: b}"):
         write(tmp_path, {"compose.yml": broken})
-        assert databases.advice(tmp_path) == []
+        assert database_advice(tmp_path) == []
 
 
 NODE = {"package.json": '{"engines": {"node": "22"}}', "package-lock.json": "{}"}

@@ -1,35 +1,58 @@
-"""The commands that find what is broken or left over: `doctor` and `gc`."""
+"""The `doctor` command. An agent or a tool is "ok" only when it has run in an environment."""
 
-import math
 import os
 import shutil
+import subprocess
+import tempfile
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
-from spwn_env import config, lifecycle
-from spwn_env.cli import common, doctor_agents, doctor_tools, status
+from spwn_env import config
+from spwn_env.cli import cleanup, common, status
 from spwn_env.cli.commands import Group, flag
 from spwn_env.config import approval, permissions
+from spwn_env.config.detect import detect
+from spwn_env.entry import launcher
+from spwn_env.environment import Environment
 from spwn_env.errors import Finding, SpwnEnvError, failed
-from spwn_env.features.agents import programs
-from spwn_env.integrations import leases, spwn
+from spwn_env.features.access.api_keys import Routes
+from spwn_env.features.agents import Agent, agents_in_use, collecting, passed_variables, programs
+from spwn_env.features.agents.feature import Agents
+from spwn_env.integrations import spwn
 from spwn_env.model.repo import Repo, find_repo
-from spwn_env.model.session import Session, all_sessions, loaded_sessions
+from spwn_env.model.session import Session
 from spwn_env.model.spec import Spec
 from spwn_env.providers import registry, support
-from spwn_env.providers.base import Leftover
-from spwn_env.util import files, output, process
+from spwn_env.util import files, output, process, toml
 
 commands = Group()
 
-_COMMANDS = {"session-created": b"spwn-env up", "session-deleted": b"spwn-env down"}
+_HOOK_COMMANDS = {"session-created": b"spwn-env up", "session-deleted": b"spwn-env down"}
 _SETTINGS = (".claude/settings.json", ".wave/settings.json")
 _LOW_DISK = 2 * 10**9
+_SECONDS_TO_MAKE, _SECONDS_TO_START = 600, 60
+# Where it is not `NAME --version`.
+_VERSION_COMMANDS = {
+    "go": "go version",
+    "rust": "cargo --version",
+    "python": "python3 --version",
+    "java": "java -version",
+    "maven": "mvn --version",
+    "erlang": "erl -version",
+}
+# A tool that mise installed may have no program of its name, as ripgrep has not.
+_BY_MISE = """tool=$1; shift
+export MISE_OFFLINE=1
+mise where "$tool" >/dev/null || exit
+first=$(find -L $(mise bin-paths "$tool") -maxdepth 1 -type f -perm -100 | head -n 1)
+command -v "$1" >/dev/null || set -- "$first" --version
+exec "$@"
+"""
 
 
 @commands.add("doctor", flag("--json", help="print the findings as JSON"))
@@ -71,9 +94,9 @@ def _diagnose() -> Iterator[Finding]:
         answers &= not (finding.check == "engine" and finding.status == "error")
         works &= finding.status != "error"
         yield finding
-    yield from doctor_agents.diagnose(repo, spec, may_try=works)
+    yield from _agents(repo, spec, may_try=works)
     if repo and spec and works:
-        yield from doctor_tools.diagnose(repo, spec)
+        yield from _tools(repo, spec)
     yield from _disk()
     if answers:  # else every further call would wait as long
         yield from _sessions()
@@ -103,7 +126,7 @@ def _hooks(repo: Repo | None) -> Iterator[Finding]:
     roots = [Path.home(), *([Path(repo.worktree)] if repo else [])]
     found = {
         event: [path for root in roots for path in _scripts(root, event) if _has(path, command)]
-        for event, command in _COMMANDS.items()
+        for event, command in _HOOK_COMMANDS.items()
     }
     others = [root / name for root in roots for name in _SETTINGS if _routes(root / name)]
     problems = list(_spwn_problems(repo, found, roots)) if any(found.values()) else []
@@ -199,7 +222,7 @@ def _sessions() -> Iterator[Finding]:
         message = 'These use workspace = "bind", so they can run commands on this machine:'
         remedy = "`spwn-env up --rebuild` there moves one to `sync`, unless its config says `bind`."
         yield Finding("workspace", "warning", "\n  ".join([message, *lines]), remedy)
-    if found := [each.what for each in _leftovers() if not each.is_cache]:
+    if found := [each.what for each in cleanup.leftovers() if not each.is_cache]:
         yield Finding("leftovers", "warning", "\n".join(found), "Run `spwn-env gc`.")
     else:
         yield Finding("leftovers", "ok", "None.")
@@ -235,76 +258,152 @@ def _trouble(seen: status.SessionStatus) -> Iterator[Finding]:
         yield Finding("guards", "warning", message, remedy)
 
 
-@commands.add("gc", flag("--dry-run", help="only say what would be removed"))
-def collect_garbage(args: Namespace) -> int:
-    """Remove the sessions that have expired or lost their worktree, and the containers, images and
-    caches that no session needs any more. Live sessions and unsynced work stay."""
-    found = has_failed = False
-    for what, remove, _ in _leftovers():
-        found = True
+def _agents(repo: Repo | None, spec: Spec | None, *, may_try: bool) -> Iterator[Finding]:
+    agents = [a for a in agents_in_use() if programs.on_host(a) or collecting.is_used(a)]
+    if not agents:
+        remedy = "Install your agent on this machine, or in the image."
+        yield Finding("agent", "warning", "No agent is on PATH.", remedy)
+    elif repo and spec and may_try:
+        yield from _try_agents(agents, repo, spec)
+    else:
+        yield _not_tried(agents, "Run this in a repo, once the errors above are dealt with.")
+    here = os.getcwd()
+    yield from _logins_and_settings(agents, repo or Repo(here, here, here, here), spec or Spec())
+
+
+def _logins_and_settings(agents: list[Agent], repo: Repo, spec: Spec) -> Iterator[Finding]:
+    if not support.of(spec).has_own_home:
+        return
+    names = (*passed_variables(os.environ, spec), *spec.pass_env)
+    values = {name: os.environ[name] for name in names if name in os.environ}
+    rewrite = None
+    if spec.access.api_keys == "proxy":
+        routes = Routes(None, os.environ)
+        values, rewrite = routes.variables(values), routes.rewrite
+    for agent in agents:
+        found = collecting.collect(
+            agent, repo, spec, values, home="/home/user", work=repo.worktree, rewrite=rewrite
+        )
+        yield from (Finding("agent", "warning", *note) for note in dict.fromkeys(found.notes))
+        if problem := collecting.login_problem(found, spec):
+            yield Finding("login", "warning", *problem)
+        else:
+            yield Finding("login", "ok", f"{agent.title} has one that sessions can use.")
+
+
+def _try_agents(agents: list[Agent], repo: Repo, spec: Spec) -> Iterator[Finding]:
+    try:
+        with _environment(repo, spec) as session:
+            if session is None:
+                yield _not_tried(agents, "Start a session of this repo, and run this again.")
+                return
+            with ThreadPoolExecutor() as pool:
+                yield from pool.map(partial(_try_agent, session), agents)
+            environment = Environment(session)
+            has_had_setup = session.repo.main == repo.main or not spec.steps
+            if environment.support.has_own_home and has_had_setup:
+                for note in Agents(environment.provider).missing_programs():
+                    yield Finding("agent", "warning", *note)
+    except SpwnEnvError as error:
+        yield _not_tried(agents, str(error))
+
+
+def _try_inside(session: Session, command: list[str]) -> tuple[bool, str]:
+    """Run a command in the session. Return whether it succeeded, and the end of what it said."""
+    with suppress(subprocess.TimeoutExpired):
+        argv = [*launcher.prefix(session, tty=False), *command]
+        done = process.run(argv, timeout=_SECONDS_TO_START)
+        said = done.stderr if done.returncode else done.stdout or done.stderr
+        return not done.returncode, output.harmless(said).strip()[-500:]
+    return False, "It did not answer."
+
+
+def _try_agent(session: Session, agent: Agent) -> Finding:
+    has_run, said = _try_inside(session, [agent.name, "--version"])
+    if has_run:
+        return Finding("agent", "ok", f"{agent.name} starts inside: {said}")
+    remedy = "Install it in the image, or run `spwn-env up --rebuild` to see why it is not there."
+    return Finding("agent", "warning", f"{agent.name} does not start inside. {said}", remedy)
+
+
+def _not_tried(agents: list[Agent], remedy: str) -> Finding:
+    names = ", ".join(agent.name for agent in agents)
+    return Finding("agent", "warning", f"Not tried in an environment: {names}.", remedy)
+
+
+def _running_session(repo: Repo, spec: Spec) -> Session | None:
+    """Find a session of the repo that runs with this provider and image: the newest, unless this
+    worktree has its own."""
+    alike = [
+        session
+        for session in (seen.session for seen in status.all_statuses() if seen.status == "running")
+        if session.repo.main == repo.main and "setup" not in session.state.failures
+        if (session.spec.provider, session.spec.image) == (spec.provider, spec.image)
+    ]
+    return max(alike, key=lambda each: (each.repo == repo, each.record.created), default=None)
+
+
+@contextmanager
+def _environment(repo: Repo, spec: Spec) -> Iterator[Session | None]:
+    """Find a running session of the repo, or else make a temporary one if that takes no build."""
+    if running := _running_session(repo, spec):
+        yield running
+        return
+    is_plain = spec.provider == "docker" and spec.image and not (spec.features or spec.ssh)
+    if not (is_plain or spec.provider == "local"):
+        yield None
+        return
+    session = Session.named(f"doctor-{os.urandom(4).hex()}")
+    with tempfile.TemporaryDirectory() as folder:
         try:
-            verb = "Would remove" if args.dry_run else "Kept" if remove() is False else "Removed"
-            print(output.harmless(f"{verb} {what}"), flush=True)
-        except SpwnEnvError as error:
-            output.say(f"kept {what}\n{error}")
-            has_failed = True
-    if not found:
-        print("Nothing to remove.")
-    return int(has_failed)
+            _make(session, Path(folder), spec)
+            yield session
+        finally:
+            process.run([*process.own_command(), "down", session.id], timeout=_SECONDS_TO_START)
 
 
-def _leftovers() -> Iterator[Leftover]:
-    """Yield what is ours and serves nobody. Lazily: removing a session frees its snapshot."""
-    yield from _dead_sessions()
-    yield from _old_agent_builds()
-    spec = None
-    with suppress(SpwnEnvError):  # with no session left, only a config can say where to look
-        repo = find_repo(os.getcwd())
-        found = config.load(repo, preview=True).spec
-        spec = None if approval.pending(repo, found) else found
-    yield from registry.leftovers(spec, lifecycle.down)
+def _make(session: Session, folder: Path, spec: Spec) -> None:
+    """Make the session in an empty repo, so that none of the user's setup or services run."""
+    keys = {"provider": spec.provider, "local.sandbox": spec.sandbox}
+    if spec.provider == "docker":
+        keys = {"provider": "docker", "image": spec.image or ""}
+        keys |= {"user": spec.user or "", "platform": spec.platform or ""}
+    lines = (f"{k} = {toml.inline(value)}\n" for k, value in keys.items() if value)
+    (folder / ".spwn").mkdir()
+    (folder / ".spwn/env.toml").write_text("".join(lines))
+    git, cli = process.require("git", "Install git."), process.own_command()
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("SPWN_", "GIT_"))}
+    for argv in [git, "init"], [*cli, "approve", "--yes"], [*cli, "up", "--id", session.id]:
+        try:
+            done = process.run(argv, cwd=str(folder), env=env, timeout=_SECONDS_TO_MAKE)
+        except subprocess.TimeoutExpired:
+            raise SpwnEnvError("Making one took too long.", "Start a session first.") from None
+        if done.returncode:
+            raise SpwnEnvError(output.harmless(done.stderr).strip()[-500:], "Fix that first.")
+    session.load()
 
 
-def _dead_sessions() -> Iterator[Leftover]:
-    for session in all_sessions():
-        with suppress(SpwnEnvError):  # a newer release's, or its engine cannot say
-            if why := _why_dead(session):
-                remove = leases.expire if why == "it has been idle" else _down_if_dead
-                yield Leftover(f"session {session.short_id}: {why}", partial(remove, session))
+def _tools(repo: Repo, spec: Spec) -> Iterator[Finding]:
+    tools = spec.tools
+    if not tools or "tools" in support.of(spec).ignored:  # the image or the machine must have them
+        found = detect(repo.worktree).tools.items()
+        needed = (name for name, file in found if name != "uv@latest" or file.endswith("uv.lock"))
+        tools = tuple(dict.fromkeys(name.rpartition("@")[0] for name in needed))
+    if tools and (session := _running_session(repo, spec)):
+        with ThreadPoolExecutor(4) as pool:
+            yield from pool.map(partial(_try_tool, session), tools)
+    elif tools:
+        remedy = "Start a session of this repo, and run this again."
+        yield Finding("tools", "warning", f"Not tried in a session: {', '.join(tools)}.", remedy)
 
 
-def _old_agent_builds() -> Iterator[Leftover]:
-    """Yield the builds that a newer one had replaced before the oldest session began."""
-    began = min((session.record.created for session in loaded_sessions()), default=math.inf)
-    for builds in programs.cached_builds():
-        for old, new in pairwise(builds):
-            if os.path.getmtime(new) < began:
-                yield Leftover(
-                    f"the old build {old}", partial(files.remove_tree, old), is_cache=True
-                )
-
-
-def _why_dead(session: Session) -> str | None:
-    if session.open_panes() or _is_locked(session):
-        return None
-    if not status.load(session):
-        return None if session.launcher.exists() else "it was never made"
-    if not os.path.isdir(session.record.request.folder):
-        return "its worktree is gone"
-    return "it has been idle" if leases.expired(session) else None
-
-
-def _down_if_dead(session: Session) -> bool:
-    if not _why_dead(session):
-        return False
-    lifecycle.down(session)
-    return True
-
-
-def _is_locked(session: Session) -> bool:
-    with suppress(BlockingIOError):
-        if session.folder.is_dir():
-            with files.locked(session.folder, wait=False):
-                pass
-        return False
-    return True
+def _try_tool(session: Session, tool: str) -> Finding:
+    name = tool.rpartition("@")[0] or tool
+    command = _VERSION_COMMANDS.get(name, "").split() or [name, "--version"]
+    if tool in session.spec.tools and "tools" not in support.of(session.spec).ignored:
+        command = ["/bin/sh", "-c", _BY_MISE, "sh", tool, *command]
+    has_run, said = _try_inside(session, command)
+    if has_run:
+        return Finding("tools", "ok", f"{tool} runs inside: {said}".splitlines()[0])
+    remedy = "Check `tools` in .spwn/env.toml, then run `spwn-env up --rebuild` in the session."
+    return Finding("tools", "warning", f"{tool} does not run inside. {said}", remedy)

@@ -1,6 +1,6 @@
-"""The `uninstall` command. It may be killed at any step: the state folder, which says where the
-rest is, goes last."""
+"""The commands that remove what is ours: `gc` what serves nobody, and `uninstall` all of it."""
 
+import math
 import os
 import shlex
 import shutil
@@ -9,14 +9,16 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain, pairwise
 from pathlib import Path
 
+from spwn_env import config, lifecycle
 from spwn_env.cli import common, sessions, status
 from spwn_env.cli.commands import Group, flag
 from spwn_env.config import approval, secret_store
 from spwn_env.errors import FAILURES, SpwnEnvError, UsageError, explain
-from spwn_env.features.agents import AGENTS, login, transcripts
-from spwn_env.integrations import installed
+from spwn_env.features.agents import AGENTS, login, programs, transcripts
+from spwn_env.integrations import leases
 from spwn_env.model.repo import GUARD, Repo, find_repo, noted_projects
 from spwn_env.model.session import Session, all_sessions, loaded_sessions
 from spwn_env.providers import registry
@@ -32,6 +34,90 @@ _TERMS = (
 )
 
 
+@commands.add("gc", flag("--dry-run", help="only say what would be removed"))
+def collect_garbage(args: Namespace) -> int:
+    """Remove the sessions that have expired or lost their worktree, and the containers, images and
+    caches that no session needs any more. Live sessions and unsynced work stay."""
+    if not (first := next(found := leftovers(), None)):
+        print("Nothing to remove.")
+        return 0
+    if not args.dry_run:
+        return _remove_each(chain([first], found), kept="Kept")
+    for each in chain([first], found):
+        print(output.harmless(f"Would remove {each.what}"), flush=True)
+    return 0
+
+
+def _remove_each(doomed: Iterable[Leftover], kept: str) -> int:
+    """Remove each, whichever of them fail, and say so. Return the exit code."""
+    code = 0
+    for what, remove, _ in doomed:
+        try:
+            verb = kept if remove() is False else "Removed"
+            print(output.harmless(f"{verb} {what}"), flush=True)
+        except FAILURES as error:
+            output.say(f"kept {what}\n{explain(error)}")
+            code = 1
+    return code
+
+
+def leftovers() -> Iterator[Leftover]:
+    """Yield what is ours and serves nobody. Lazily: removing a session frees its snapshot."""
+    yield from _dead_sessions()
+    yield from _old_agent_builds()
+    spec = None
+    with suppress(SpwnEnvError):  # with no session left, only a config can say where to look
+        repo = find_repo(os.getcwd())
+        found = config.load(repo, preview=True).spec
+        spec = None if approval.pending(repo, found) else found
+    yield from registry.leftovers(spec, lifecycle.down)
+
+
+def _dead_sessions() -> Iterator[Leftover]:
+    for session in all_sessions():
+        with suppress(SpwnEnvError):  # a newer release's, or its engine cannot say
+            if why := _why_dead(session):
+                remove = leases.expire if why == "it has been idle" else _down_if_dead
+                yield Leftover(f"session {session.short_id}: {why}", partial(remove, session))
+
+
+def _old_agent_builds() -> Iterator[Leftover]:
+    """Yield the builds that a newer one had replaced before the oldest session began."""
+    began = min((session.record.created for session in loaded_sessions()), default=math.inf)
+    for builds in programs.cached_builds():
+        for old, new in pairwise(builds):
+            if os.path.getmtime(new) < began:
+                yield Leftover(
+                    f"the old build {old}", partial(files.remove_tree, old), is_cache=True
+                )
+
+
+def _why_dead(session: Session) -> str | None:
+    if session.open_panes() or _is_locked(session):
+        return None
+    if not status.load(session):
+        return None if session.launcher.exists() else "it was never made"
+    if not os.path.isdir(session.record.request.folder):
+        return "its worktree is gone"
+    return "it has been idle" if leases.expired(session) else None
+
+
+def _down_if_dead(session: Session) -> bool:
+    if not _why_dead(session):
+        return False
+    lifecycle.down(session)
+    return True
+
+
+def _is_locked(session: Session) -> bool:
+    with suppress(BlockingIOError):
+        if session.folder.is_dir():
+            with files.locked(session.folder, wait=False):
+                pass
+        return False
+    return True
+
+
 @commands.add("uninstall", flag("-y", "--yes", help="remove without asking"))
 def uninstall(args: Namespace) -> None:
     """Save every session's work, then remove spwn-env's hooks, containers, images, volumes, caches
@@ -42,8 +128,8 @@ def uninstall(args: Namespace) -> None:
     if planned:
         listed = "\n  ".join(["This removes:", *planned])
         print(output.harmless(f"{listed}\n{_TERMS}" if found else listed), flush=True)
-        if not (args.yes or common.user_agrees("Remove all that?")):
-            raise SpwnEnvError("Nothing was removed.", "Answer yes on a terminal, or add --yes.")
+        common.confirm("Remove all that?", yes=args.yes, refusal="Nothing was removed.")
+    # Any step may be killed, so the state folder, which says where the rest is, goes last.
     _note_as_former(found.values())
     if sessions.for_each(list(found.values()), sessions.remove):
         raise SpwnEnvError(
@@ -58,16 +144,8 @@ def uninstall(args: Namespace) -> None:
     print(f"To remove the program itself, run:\n  {_removal_command()}")
 
 
-def _remove(leftovers: Iterable[Leftover]) -> None:
-    has_failed = False
-    for what, remove, _ in leftovers:
-        try:
-            verb = "Kept, as something else needs it:" if remove() is False else "Removed"
-            print(output.harmless(f"{verb} {what}"), flush=True)
-        except FAILURES as error:
-            output.say(f"kept {what}\n{explain(error)}")
-            has_failed = True
-    if has_failed:
+def _remove(doomed: Iterable[Leftover]) -> None:
+    if _remove_each(doomed, kept="Kept, as something else needs it:"):
         raise SpwnEnvError("Some things stay.", "See above, then run `spwn-env uninstall` again.")
 
 
@@ -89,6 +167,8 @@ def _known_sessions() -> list[Session]:
 
 def _installed() -> Iterator[Leftover]:
     """Yield what is ours in repos, in the hosts' and agents' folders, and on engines."""
+    from spwn_env.integrations import installed  # `gc` needs no YAML
+
     known, repos = _known_sessions(), {}
     folders = {os.getcwd(), *noted_projects(), *approval.known_repos()}
     for folder in sorted(folders | {each.repo.main for each in known}):
