@@ -124,14 +124,15 @@ class SyncWorkspace(Workspace):
         return self.session.state.sync.paths is not None
 
     def pack_ignored_files(self) -> None:
+        paths = self.session.paths
         outputs = self.spec.cache.outputs if self.spec.cache else ()  # setup makes these again
-        paths = join([".", *(f":!{path}" for path in outputs)])
-        listing = f"git ls-files --others --ignored --exclude-standard --directory -z -- {paths}"
-        script = f"""cd {quote(self.session.paths.work)} || exit
-            [ "$({listing} | wc -c)" -gt 0 ] || exit 0
-            {listing} | xargs -0 printf './%s\\n' | tar -cf ~/{_IGNORED} -T - && echo packed"""
+        listing = "git ls-files --others --ignored --exclude-standard --directory -z -- . "
+        listing += join(f":!{path}" for path in outputs)
+        enter = f"cd {quote(paths.work)}\n{scripts.exports(settings.variables(paths.scripts))}\n"
         with self.provider.shell() as shell:
-            if shell.run(script):
+            if names := shell.run(enter + listing).split(b"\0")[:-1]:
+                lines = b"".join(b"./%s\n" % name for name in names)
+                shell.run(f"{enter}tar -cf ~/{_IGNORED} -T -", lines)
                 output.say(f"the ignored files of the old copy come along in ~/{_IGNORED}")
 
     def has_copy_of(self, path: str) -> bool:
