@@ -13,7 +13,7 @@ from spwn_env.features import secrets, setup_git
 from spwn_env.model.repo import Repo
 from spwn_env.model.session import Session
 from spwn_env.model.spec import CACHEABLE, EVERY_START, Command, Spec, Step
-from spwn_env.providers.snapshots import lost_outputs_mark
+from spwn_env.providers.base import lost_outputs_mark
 from spwn_env.util import files, output, process
 
 _GUESSED = (

@@ -16,8 +16,7 @@ from spwn_env.model.repo import Repo
 from spwn_env.model.session import Session
 from spwn_env.model.spec import CACHEABLE, EVERY_START
 from spwn_env.providers import support
-from spwn_env.providers.base import Provider
-from spwn_env.providers.snapshots import lost_outputs_mark
+from spwn_env.providers.base import Provider, lost_outputs_mark
 from spwn_env.util import files, output
 
 _MOST_FORMER_PATHS = 8

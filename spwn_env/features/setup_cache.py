@@ -25,8 +25,7 @@ from spwn_env.model.plan import Facts, Plan
 from spwn_env.model.session import PORTABLE_WORKTREE, Session, loaded_sessions
 from spwn_env.model.setup_files import PlainCopies
 from spwn_env.model.spec import CACHEABLE, Cache, Spec
-from spwn_env.providers.base import Keep
-from spwn_env.providers.snapshots import Restored, Snapshots, Written, lost_outputs_mark
+from spwn_env.providers.base import Keep, Restored, Snapshots, Written, lost_outputs_mark
 from spwn_env.util import files, globs, output
 
 # Options of `docker run` that change nothing of what a setup makes.

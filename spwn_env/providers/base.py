@@ -4,6 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from spwn_env.errors import Finding
@@ -15,7 +16,7 @@ from spwn_env.model.system import REMOTE, Machine, System
 from spwn_env.transports import Transport
 
 if TYPE_CHECKING:
-    from spwn_env.providers.snapshots import Snapshots
+    from spwn_env.model.copies import IgnoredFiles
     from spwn_env.transports.shell import Shell
 
 Status = Literal["running", "stopped", "missing", "unreachable"]
@@ -43,6 +44,21 @@ class Leftover(NamedTuple):
     what: str
     remove: Callable[[], object]  # returns False, or raises, if it turns out to be needed
     is_cache: bool = False
+
+
+class Written(NamedTuple):
+    """What a setup has written, besides the container's own files."""
+
+    outputs: Sequence[str]
+    unlisted: Sequence[str]  # what else is new in the worktree
+    has_git_changes: bool  # see scripts/inside/setup-git.sh
+
+
+class Restored(NamedTuple):
+    written: Written
+    on_host: dict[str, Path]  # each output's folder or file in the cache, if the host has it
+    made_in: str  # the worktree whose path its files may name, if any
+    is_whole: bool  # False if the session has data of its own, which this setup has not seen
 
 
 class Mounting(ABC):
@@ -131,6 +147,41 @@ class Setup:
 
     def finish(self) -> None:
         """Probe the system again, and give the user the files that steps made as root."""
+
+
+class Snapshots(Protocol):
+    """Starts an environment from another: from a cached setup's, or a fork's parent's.
+
+    Either `restore` or `fork` chooses the source. Then come `mount`, `Provider.create` and `fill`.
+    """
+
+    def can_take(self) -> bool:
+        """Before a setup's environment is made: False if it would hold a session's earlier work."""
+
+    def take(self, key: str, written: Written, secrets: Sequence[str]) -> str | None:
+        """Keep the running environment as a snapshot, which ends it. If a file holds one of
+        `secrets`, keep nothing and return that file's path."""
+
+    def restore(self, key: str) -> Restored | None:
+        """Start from the snapshot of this key, if there is one: use its image and its data."""
+
+    def fork(self, parent: Session, ignored: "IgnoredFiles", *, with_container: bool) -> None:
+        """Start from a copy of another session. Its lock is needed here, and for `fill`."""
+
+    def mount(self, plan: Plan) -> None:
+        """Add the mounts for a cached setup's outputs."""
+
+    def fill(self, plan: Plan) -> None:
+        """Copy the source's files into the new environment, which has the worktree by now."""
+
+    def markers(self) -> list[Path]:
+        """List files that exist for as long as the cache has what the environment needs of it."""
+
+
+def lost_outputs_mark(session: Session) -> Path:
+    """Name the file that says that setup is due again, because the cache was deleted. Unlike the
+    record, it cannot be replaced by an older copy."""
+    return session.outputs_dir / "lost"
 
 
 class Control(Protocol):
@@ -225,7 +276,7 @@ class Provider(ABC):
 
     mounting: Mounting | None = None
     storage: Storage | None = None
-    snapshots: "Snapshots | None" = None
+    snapshots: Snapshots | None = None
     updating: Updating | None = None
     replacing: Replacing | None = None
     home: Home | None = None

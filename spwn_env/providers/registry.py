@@ -17,20 +17,16 @@ def provider_class(spec: Spec) -> type[Provider]:
 
         return DockerProvider
     if spec.provider == "kubernetes":
-        from spwn_env.providers.kubernetes.provider import KubernetesProvider
+        from spwn_env.providers.kubernetes import KubernetesProvider
 
         return KubernetesProvider
     if spec.provider == "ssh":
-        from spwn_env.providers.process.ssh import SshProvider
+        from spwn_env.providers.ssh import SshProvider
 
         return SshProvider
-    if spec.sandbox:
-        from spwn_env.providers.process.sandbox import SandboxProvider
+    from spwn_env.providers.local import LocalProvider, SandboxProvider
 
-        return SandboxProvider
-    from spwn_env.providers.process.local import LocalProvider
-
-    return LocalProvider
+    return SandboxProvider if spec.sandbox else LocalProvider
 
 
 def provider_of(session: Session, spec: Spec | None = None) -> Provider:
@@ -49,7 +45,7 @@ def advise(spec: Spec) -> Iterator[Finding]:
 def leftovers(spec: Spec | None, down: Callable[[Session], bool]) -> Iterator[Leftover]:
     """Yield what is ours and has no session. `spec` is this repo's, if it is approved."""
     from spwn_env.providers.docker import gc
-    from spwn_env.providers.kubernetes.provider import orphans
+    from spwn_env.providers.kubernetes import orphans
 
     yield from gc.leftovers(down)
     yield from orphans(spec)

@@ -9,8 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from spwn_env.errors import FAILURES
-from spwn_env.transports import LocalTransport, Transport
-from spwn_env.transports.stream import Stream
+from spwn_env.transports import LocalTransport, Stream, Transport
 from spwn_env.workspaces.worktree import subfolders
 
 # The library wakes this often to see what has come, which is most of an idle session's cost.

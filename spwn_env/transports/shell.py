@@ -11,8 +11,7 @@ from typing import IO, NoReturn
 from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError
 from spwn_env.scripts import assignments
-from spwn_env.transports import Transport
-from spwn_env.transports.stream import CHUNK, ProcessStream
+from spwn_env.transports import CHUNK, ProcessStream, Transport
 from spwn_env.util import output
 
 ANSWER_SECONDS = 8  # for a request to be acknowledged

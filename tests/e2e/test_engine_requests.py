@@ -22,9 +22,10 @@ CONFIGS = {
     },
 }
 HEAVY = "asyncio docker dotenv http.client paramiko requests rich shtab ssl tenacity urllib3 yaml"
-UNUSED = """providers.kubernetes providers.process providers.docker.build providers.docker.network
-    providers.docker.cached_setup features.ports features.services features.allow_list
-    features.setup_cache transports.ssh transports.kubectl config.devcontainer config.compose"""
+UNUSED = """providers.kubernetes providers.local providers.ssh providers.docker.build
+    providers.docker.network providers.docker.cached_setup features.ports features.services
+    features.allow_list features.setup_cache transports.ssh transports.kubectl
+    config.devcontainer config.compose"""
 
 
 def traced_up(user, repo):

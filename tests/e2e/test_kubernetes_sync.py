@@ -8,7 +8,7 @@ import uuid
 import pytest
 
 from spwn_env.model.spec import Kubernetes
-from spwn_env.providers.kubernetes import pods
+from spwn_env.providers import kubernetes
 from spwn_env.transports.kubectl import Cluster, KubectlTransport
 from tests.support import lab
 from tests.support.cluster import IMAGE
@@ -46,7 +46,7 @@ def pod(tmp_path_factory):
         }
         manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
         cluster.run("create", "--validate=false", "-f-", input=json.dumps(manifest).encode())
-        pods.wait_until_running(cluster, name)
+        kubernetes.wait_until_running(cluster, name)
         yield cluster, name
         cluster.run("delete", "pod", name, "--now", "--wait=false")
 

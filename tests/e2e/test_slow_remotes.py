@@ -8,7 +8,7 @@ import yaml
 from spwn_env.errors import SpwnEnvError
 from spwn_env.model.plan import outline
 from spwn_env.model.spec import Kubernetes, Spec, Ssh
-from spwn_env.providers.kubernetes import manifest, pods
+from spwn_env.providers import kubernetes
 from spwn_env.transports import kubectl, ssh
 from spwn_env.transports.shell import Shell
 from tests.support import sshd
@@ -60,11 +60,11 @@ def test_a_slow_login_plugin_is_waited_for(user, namespace, monkeypatch, capsys)
 def test_a_pod_has_its_annotations_and_says_why_it_is_stuck(namespace, monkeypatch):
     settings = Kubernetes(namespace=namespace.name, annotations={"a.b/c": "d"})
     spec, cluster = Spec(image=IMAGE, kubernetes=settings), kubectl.Cluster.chosen(settings)
-    pod = manifest.pod("stuck", outline(spec, manifest.paths("/worktree")), {}, {})
+    pod = kubernetes.pod_manifest("stuck", outline(spec, kubernetes.pod_paths("/worktree")), {}, {})
     pod["spec"]["initContainers"][0]["envFrom"] = [{"secretRef": {"name": "absent"}}]
-    pods.create(cluster, pod)
-    monkeypatch.setattr(pods, "_RETRY_SECONDS", 0)
+    kubernetes.create_pod(cluster, pod)
+    monkeypatch.setattr(kubernetes, "_RETRY_SECONDS", 0)
     with pytest.raises(SpwnEnvError, match='CreateContainerConfigError: secret "absent"'):
-        pods.wait_until_running(cluster, "stuck")
+        kubernetes.wait_until_running(cluster, "stuck")
     (made,) = namespace.pods()
     assert made["metadata"]["annotations"]["a.b/c"] == "d"

@@ -1,7 +1,7 @@
 import pytest
 
 from spwn_env.model.spec import Build
-from spwn_env.providers.docker import build_inputs
+from spwn_env.providers.docker.build import Dockerfile, digest_files
 from tests.support.user import write
 
 FILES = ("a.txt", "b.lock", "src/c.py", "src/deep/d.log", "src/deep/keep.log", ".git/HEAD")
@@ -29,11 +29,11 @@ def test_only_a_file_that_the_build_reads_changes_its_name(tmp_path, instruction
     write(tmp_path, {"Dockerfile": f"FROM base\n{instructions}\n"})
     write(context, {".dockerignore": ignore, **dict.fromkeys(FILES, "old")})
     (context / "link").symlink_to("a.txt")
-    dockerfile = build_inputs.Dockerfile(Build(str(tmp_path / "Dockerfile"), str(context)))
+    dockerfile = Dockerfile(Build(str(tmp_path / "Dockerfile"), str(context)))
 
     def name():
         sources = dockerfile.sources()
-        return build_inputs.digest(str(context), sources, dockerfile.ignore, tmp_path / "memo")
+        return digest_files(str(context), sources, dockerfile.ignore, tmp_path / "memo")
 
     noticed = set()
     for path in FILES:
@@ -48,7 +48,7 @@ def test_the_bases_have_their_arguments_filled_in(tmp_path):
     text += "FROM $UNKNOWN\nFROM $W\nFROM ${UNKNOWN:-d:${V}}\nCOPY --from=one /a /\n"
     text += "COPY --link --from=tool /a /\nRUN --mount=from=lib,target=/l make\n"
     write(tmp_path, {"Dockerfile": text})
-    dockerfile = build_inputs.Dockerfile(Build(str(tmp_path / "Dockerfile"), str(tmp_path)))
+    dockerfile = Dockerfile(Build(str(tmp_path / "Dockerfile"), str(tmp_path)))
     assert dockerfile.bases({"B": "b"}) == ["a:1", "b", "c:1", "d:1"]
     assert dockerfile.copied_from() == ["tool", "lib"]
 
@@ -64,7 +64,7 @@ def test_what_it_reads_of_a_further_context_changes_its_name(tmp_path, way):
     names = []
     for edit in ({}, {"lib/unused": "new"}, {"lib/used": "new"}):
         write(tmp_path, edit)
-        names.append(build_inputs.Dockerfile(build).content([], tmp_path / "memo"))
+        names.append(Dockerfile(build).content([], tmp_path / "memo"))
     assert names[0] == names[1] != names[2]
 
 
@@ -83,6 +83,6 @@ def test_what_it_reads_of_a_further_context_changes_its_name(tmp_path, way):
 )
 def test_a_named_image_is_replaced_wherever_the_builder_would_read_it(tmp_path, text, wanted):
     (tmp_path / "Dockerfile").write_bytes(text.encode())
-    dockerfile = build_inputs.Dockerfile(Build(str(tmp_path / "Dockerfile"), str(tmp_path)))
+    dockerfile = Dockerfile(Build(str(tmp_path / "Dockerfile"), str(tmp_path)))
     wanted = text.replace("base", "ours") if wanted is None else wanted or text
     assert dockerfile.with_images({"base": "ours"}, {}) == wanted

@@ -15,7 +15,7 @@ from spwn_env.model.session import Session
 from spwn_env.model.spec import Spec
 from spwn_env.model.system import Machine, System
 from spwn_env.planning import build_plan
-from spwn_env.providers.process.local import LocalProvider
+from spwn_env.providers.local import LocalProvider
 from spwn_env.transports import LocalTransport
 from tests.support.user import write
 

@@ -4,19 +4,20 @@ from msgspec.structs import replace
 from spwn_env.errors import UsageError
 from spwn_env.model.plan import outline
 from spwn_env.model.spec import Build, Cache, Features, Kubernetes, Limits, Mount, Services, Spec
-from spwn_env.providers import support
-from spwn_env.providers.kubernetes import manifest
+from spwn_env.providers import kubernetes, support
 
 SPEC = Spec(provider="kubernetes", image="debian:12")
 
 
 def require(spec):
     support.require(spec)
-    manifest.require_possible(spec)
+    kubernetes.require_possible(spec)
 
 
 def pod_of(spec=SPEC, **labels):
-    return manifest.pod("name", outline(spec, manifest.paths("/a $(b)/c")), labels, {})
+    return kubernetes.pod_manifest(
+        "name", outline(spec, kubernetes.pod_paths("/a $(b)/c")), labels, {}
+    )
 
 
 @pytest.mark.parametrize(
@@ -42,10 +43,10 @@ def test_what_a_pod_cannot_honour_is_refused_with_a_remedy(change, cause, remedy
 def test_what_a_pod_does_without_is_named():
     spec = replace(SPEC, user="root", cache=Cache(("lock",)), run_args=("--shm-size=1g",))
     require(spec)
-    said = "\n".join([*support.warnings(spec), *manifest.warnings(spec)])
+    said = "\n".join([*support.warnings(spec), *kubernetes.warnings(spec)])
     assert all(key in said for key in ("`user`", "`setup.inputs`", "`runArgs`"))
     assert pod_of(spec)["spec"]["securityContext"]["runAsUser"] == 1000
-    assert not list(manifest.warnings(SPEC))
+    assert not list(kubernetes.warnings(SPEC))
 
 
 def test_a_disk_and_a_platform_are_asked_for():

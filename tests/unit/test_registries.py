@@ -14,7 +14,7 @@ import yaml
 from spwn_env.config import registries
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Access, Mount, Spec
-from spwn_env.providers.docker.installs import Installer
+from spwn_env.providers.docker.user_image import Installer
 from tests.support.user import write
 
 SECRET = "s3cret"

@@ -22,8 +22,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
+from spwn_env import transports
 from spwn_env.model.session import Session
-from spwn_env.transports import stream
 from spwn_env.util import output
 
 SETUP, READY, OPEN, DATA, MORE, END, CLOSE, PING, FOUND, TAKEN, OTHER_USER = range(11)
@@ -67,7 +67,7 @@ class Channel:
 
     def __init__(
         self,
-        link: stream.Stream,
+        link: transports.Stream,
         on_open: Callable[["Channel", Flow, str], None],
         on_event: Callable[["Channel", int, str], None],
     ) -> None:
@@ -300,7 +300,7 @@ class Channel:
         if not (peer := flow.socket):
             return
         try:
-            chunk = peer.recv(min(flow.room_there, stream.CHUNK))
+            chunk = peer.recv(min(flow.room_there, transports.CHUNK))
             check, flow.check = flow.check, None
             if check and (reply := check(chunk)):
                 peer.send(reply)

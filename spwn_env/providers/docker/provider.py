@@ -25,7 +25,6 @@ from spwn_env.providers.docker import (
     container,
     endpoint,
     images,
-    installs,
     main_container,
     privileges,
     user_image,
@@ -39,8 +38,7 @@ from spwn_env.providers.docker.transport import DockerTransport
 from spwn_env.util import files, output, threads
 
 if TYPE_CHECKING:
-    from spwn_env.providers.docker.changing import DockerReplacing, DockerUpdating
-    from spwn_env.providers.docker.home import DockerHome
+    from spwn_env.providers.docker.changing import DockerHome, DockerReplacing, DockerUpdating
     from spwn_env.providers.docker.loopback import Loopback
     from spwn_env.providers.docker.snapshotting import DockerSnapshots
     from spwn_env.transports.ssh import SshTransport
@@ -83,7 +81,7 @@ class DockerProvider(Provider):
 
     @cached_property
     def home(self) -> "DockerHome":  # type: ignore[override]
-        from spwn_env.providers.docker.home import DockerHome
+        from spwn_env.providers.docker.changing import DockerHome
 
         return DockerHome(self, self.container)
 
@@ -191,7 +189,7 @@ class DockerProvider(Provider):
     def system(self) -> System:
         system, plain = self.image.system, {}
         env = {"USER": system.user, "SHELL": self.session.record.shell}
-        env["PATH"] = installs.search_path(system)
+        env["PATH"] = user_image.search_path(system)
         # Or Claude refuses --dangerously-skip-permissions as root.
         env |= {"IS_SANDBOX": "1"} if system.rootless or os.getuid() == 0 else {}
         if self.spec.late_env:  # nothing else reads these
@@ -666,10 +664,10 @@ class _Root(_Ability):
 
     def install(self, tools: Sequence[str], packages: Sequence[str]) -> None:
         main, image = self._provider.container, self._provider.image
-        installer = installs.Installer(main, self._spec)
+        installer = user_image.Installer(main, self._spec)
         installer.add_packages(packages)
         if tools:
-            if extras := installs.extras(replace(self._spec, sudo=False), image.system):
+            if extras := user_image.extra_packages(replace(self._spec, sudo=False), image.system):
                 installer.try_packages(extras)
             image.system.lacking = installer.add_tools(image.system, tools)
         image.system = user_image.probe(main, image.system)

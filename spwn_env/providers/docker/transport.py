@@ -9,8 +9,7 @@ from spwn_env.providers.docker import container, replies
 from spwn_env.providers.docker.container import Container
 from spwn_env.providers.docker.container_spec import ContainerSpec
 from spwn_env.providers.docker.engine import EngineError
-from spwn_env.transports import Transport
-from spwn_env.transports.stream import CHUNK, Stream
+from spwn_env.transports import CHUNK, Stream, Transport
 
 _ANSWER_SECONDS = 8
 

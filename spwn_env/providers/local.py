@@ -1,28 +1,112 @@
-"""The local sandbox: the system read-only, the home folder hidden, and a container's mounts."""
+"""Environments on this machine: with no isolation, or in a bubblewrap sandbox."""
 
 import os
 import re
 import struct
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import pairwise
+from pathlib import Path
+from shlex import join
 
 from spwn_env import scripts
 from spwn_env.errors import Finding, SpwnEnvError, UsageError
 from spwn_env.model.plan import Plan
-from spwn_env.model.session import SCRIPTS_INSIDE
+from spwn_env.model.session import SCRIPTS_INSIDE, Session
 from spwn_env.model.spec import DEFAULT_PIDS, Mount, Spec
-from spwn_env.model.system import System
+from spwn_env.model.system import Machine, System
 from spwn_env.providers import mounts
-from spwn_env.providers.base import Keep, Observation, Resolution
-from spwn_env.providers.process.local import LocalProvider
+from spwn_env.providers.base import Keep, Mounting, Observation, Provider, Resolution
 from spwn_env.transports import Transport
 from spwn_env.util import files, process
 
+_OFFSPRING = "offspring.py"
 _ISOLATION = ("--unshare-user", "--unshare-pid", "--unshare-ipc", "--cap-drop", "ALL")
 _SYSTEM = ("bin", "etc", "lib", "lib32", "lib64", "nix", "opt", "sbin", "sys", "usr")
 # By processor: the kernel's name for it, and the number of ioctl.
 _IOCTL = {"x86_64": (0xC000003E, 16), "aarch64": (0xC00000B7, 29)}
 _REMEDY = 'Install bubblewrap (Linux only), or use provider = "docker".'
+
+
+class _Mounting(Mounting):
+    restarts_unnoticed = True
+
+    def __init__(self, provider: Provider) -> None:
+        self._provider = provider
+
+    def direct_entry(self) -> tuple[str, dict[str, str]]:
+        session = self._provider.session
+        return "host/local.sh", {
+            "engine": "This machine",
+            "token_prefix": session.token_prefix,
+            "scripts": session.paths.scripts,
+            "sandbox": join(session.state.sandbox if self._provider.spec.sandbox else ()),
+        }
+
+    def is_running(self) -> bool:
+        return self._provider.inspect().status == "running"
+
+
+class LocalProvider(Provider):
+    def __init__(self, session: Session, spec: Spec) -> None:
+        super().__init__(session, spec)
+        self.mounting = _Mounting(self)
+
+    @property
+    def machine(self) -> Machine:
+        return Machine(is_local=True, can_mount=True, same_kernel=True)
+
+    def resolve(self) -> Resolution:
+        return Resolution()
+
+    def check(self) -> System:
+        return self.system()
+
+    def system(self) -> System:
+        # A pane's PATH is that of spwn's daemon, and seldom the user's.
+        login_env = {"PATH": os.environ.get("PATH", os.defpath)}
+        plain = {name: os.environ[name] for name in ("HOME", "USER") if name in os.environ}
+        user, home = plain.get("USER", ""), str(Path.home())
+        return System(user, home, _login_shell(), login_env=login_env, plain_env=plain)
+
+    def create(self, plan: Plan) -> None:
+        names = ["without-terminal.sh", *([] if _can_read_variables() else [_OFFSPRING])]
+        self.session.install_scripts({name: scripts.source(f"host/{name}") for name in names})
+
+    def inspect(self) -> Observation:
+        session = self.session
+        folders = (session.scripts_dir / "inside.sh", session.run_dir, session.panes_dir)
+        return Observation("running" if all(map(os.path.exists, folders)) else "missing")
+
+    def start(self, plan: Callable[[], Plan], *, restart: bool) -> None:
+        self.create(plan())
+
+    def destroy(self, keep: Keep) -> None:
+        reap, pids = scripts.source("inside/reap.sh"), []
+        notes = [str(path) for path in self.session.panes_dir.glob("[!.]*.offspring")]
+        if notes:
+            lister = [sys.executable, "-I", "-S", str(scripts.FOLDER / "host" / _OFFSPRING)]
+            pids = process.run([*lister, "list", *notes], timeout=30).stdout.decode().split()
+        process.run(["/bin/sh", "-c", reap, "sh", self.session.token_prefix, *pids], timeout=30)
+
+    @classmethod
+    def diagnose(cls, spec: Spec) -> Iterator[Finding]:
+        yield Finding("engine", "ok", "Sessions run on this machine, with no isolation.")
+
+
+def _can_read_variables() -> bool:
+    """Those of other processes, by which reap.sh knows a command's."""
+    return os.path.isdir("/proc/self")
+
+
+def _login_shell() -> str:
+    import pwd
+
+    shell = os.environ.get("SHELL", "")
+    with suppress(KeyError):
+        shell = shell or pwd.getpwuid(os.getuid()).pw_shell
+    return shell if os.path.isabs(shell) and os.access(shell, os.X_OK) else "/bin/sh"
 
 
 class _SandboxTransport(Transport):
@@ -36,12 +120,14 @@ class _SandboxTransport(Transport):
 
 
 class SandboxProvider(LocalProvider):
+    """Makes the system read-only, hides the home folder, and gives a container's mounts."""
+
     @property
     def transport(self) -> Transport:
         return _SandboxTransport(self.session.state.sandbox)
 
     def resolve(self) -> Resolution:
-        _require()
+        _require_bwrap()
         if self.spec.limits.pids and not _can_limit_processes():
             raise UsageError(
                 "The local provider cannot enforce `limits.pids` before Linux 5.14.",
@@ -93,10 +179,10 @@ class SandboxProvider(LocalProvider):
 
     @classmethod
     def diagnose(cls, spec: Spec) -> Iterator[Finding]:
-        yield Finding("engine", "ok", f"{_require()} works.")
+        yield Finding("engine", "ok", f"{_require_bwrap()} works.")
 
 
-def _require() -> str:
+def _require_bwrap() -> str:
     bwrap = process.require("bwrap", _REMEDY)
     if os.uname().machine not in _IOCTL:
         raise SpwnEnvError("The sandbox is for x86-64 and Arm64.", 'Use provider = "docker".')

@@ -1,1 +1,0 @@
-"""Environments that are plain processes: on this machine, in a sandbox, or over SSH."""
