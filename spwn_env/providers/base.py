@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from spwn_env.errors import Finding
 from spwn_env.model.plan import Plan
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Status = Literal["running", "stopped", "missing", "unreachable"]
 # What outlives an environment: its services' and private volumes, and with "all" a synced copy too.
 Keep = Literal["nothing", "volumes", "all"]
+_P = TypeVar("_P", bound="Provider")
 
 
 class Observation(NamedTuple):
@@ -59,6 +60,13 @@ class Restored(NamedTuple):
     on_host: dict[str, Path]  # each output's folder or file in the cache, if the host has it
     made_in: str  # the worktree whose path its files may name, if any
     is_whole: bool  # False if the session has data of its own, which this setup has not seen
+
+
+class Ability(Generic[_P]):
+    """The base of an ability that works through its provider."""
+
+    def __init__(self, provider: _P) -> None:
+        self._provider, self._session, self._spec = provider, provider.session, provider.spec
 
 
 class Mounting(ABC):

@@ -20,9 +20,16 @@ from spwn_env.model.session import Session, all_sessions, owner_of
 from spwn_env.model.spec import DEFAULT_SHM, Spec
 from spwn_env.model.system import System
 from spwn_env.providers import support
-from spwn_env.providers.base import Forwarding, Keep, Leftover, Observation, Resolution, Status
+from spwn_env.providers.base import (
+    Ability,
+    Forwarding,
+    Keep,
+    Leftover,
+    Observation,
+    Resolution,
+    Status,
+)
 from spwn_env.providers.remote import RemoteProvider, RemoteStorage
-from spwn_env.scripts import assignments
 from spwn_env.transports.kubectl import Cluster, KubectlTransport, Refused
 from spwn_env.transports.shell import Shell
 from spwn_env.util import files, output, process
@@ -56,52 +63,45 @@ _REFUSED_BY_INIT = 78  # see scripts/image/pod-init.sh
 
 
 class _Storage(RemoteStorage):
-    provider: "KubernetesProvider"
+    _provider: "KubernetesProvider"
     outlives_rebuild = False
     # A pod that has been told to end still answers, and a command must not start in it.
     inspects_quickly = True
 
     def paths(self) -> Paths:
-        session = self.provider.session
-        return session.state.sync.paths or pod_paths(session.repo.worktree)
+        return self._session.state.sync.paths or pod_paths(self._session.repo.worktree)
 
     def describe(self) -> str:
-        return f"{super().describe()}, in {self.provider._cluster}"
+        return f"{super().describe()}, in {self._provider._cluster}"
 
     def reach(self, status: Status) -> bool:
         if status == "stopped":
-            self.provider._note_start()
+            self._provider._note_start()
             return True
-        pod = None if self.provider._known_restarts() is None else self.provider._pod()
+        pod = None if self._provider._known_restarts() is None else self._provider._pod()
         return bool(pod) and _is_running(pod) and not _has_lost_its_node(pod)
 
     def has_ended(self) -> bool:
         """Wait for a pod that is ending, which may be gone before its last sync is through."""
-        provider = self.provider
+        provider = self._provider
         with suppress(Unreachable):
             is_ending = _why_gone(provider._pod())
             return bool(is_ending) and _wait_until_gone(provider._cluster, provider._name)
         return False
 
 
-class _Forwarding(Forwarding):
-    def __init__(self, provider: "KubernetesProvider") -> None:
-        self._provider = provider
-
+class _Forwarding(Ability["KubernetesProvider"], Forwarding):
     def command(self) -> list[str]:
-        host_ports = self._provider.session.record.host_ports
+        host_ports = self._session.record.host_ports
         ports = {int(there): here for there, here in host_ports.items()}
         return self._provider.transport.forwarder(ports) if ports else []
 
 
-class _Home:
-    def __init__(self, provider: "KubernetesProvider") -> None:
-        self._provider = provider
-
+class _Home(Ability["KubernetesProvider"]):
     def save(self) -> None:
         if self._provider.inspect().status != "running":
             return
-        archive = self._provider.session.home_archive
+        archive = self._session.home_archive
         with self._provider.shell() as shell, open(archive.with_suffix(".part"), "wb") as draft:
             # tar exits with 1 if a file changes meanwhile.
             shell.start(f"{_CHANGED_AT_HOME} | tar -cf - -T - || [ $? = 1 ]", sink=draft).wait()
@@ -302,7 +302,7 @@ def _may_hold_work(cluster: Cluster, pod: Any) -> bool:
     work = next(each["mountPath"] for each in main["volumeMounts"] if each.get("subPath") == "work")
     try:
         with Shell(KubectlTransport(cluster, pod["metadata"]["name"], CONTAINER)) as shell:
-            listed = shell.run(assignments(work=work) + _LIST_WORK)
+            listed = shell.run(scripts.assignments(work=work) + _LIST_WORK)
     except SpwnEnvError:
         return True
     if not listed:

@@ -4,7 +4,7 @@ import os
 import re
 import struct
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -17,8 +17,8 @@ from spwn_env.model.session import SCRIPTS_INSIDE, Session
 from spwn_env.model.spec import DEFAULT_PIDS, Mount, Spec
 from spwn_env.model.system import Machine, System
 from spwn_env.providers import mounts
-from spwn_env.providers.base import Keep, Mounting, Observation, Provider, Resolution
-from spwn_env.transports import Transport
+from spwn_env.providers.base import Ability, Keep, Mounting, Observation, Provider, Resolution
+from spwn_env.transports import LocalTransport, Transport
 from spwn_env.util import files, process
 
 _OFFSPRING = "offspring.py"
@@ -29,19 +29,16 @@ _IOCTL = {"x86_64": (0xC000003E, 16), "aarch64": (0xC00000B7, 29)}
 _REMEDY = 'Install bubblewrap (Linux only), or use provider = "docker".'
 
 
-class _Mounting(Mounting):
+class _Mounting(Ability[Provider], Mounting):
     restarts_unnoticed = True
 
-    def __init__(self, provider: Provider) -> None:
-        self._provider = provider
-
     def direct_entry(self) -> tuple[str, dict[str, str]]:
-        session = self._provider.session
+        session = self._session
         return "host/local.sh", {
             "engine": "This machine",
             "token_prefix": session.token_prefix,
             "scripts": session.paths.scripts,
-            "sandbox": join(session.state.sandbox if self._provider.spec.sandbox else ()),
+            "sandbox": join(session.state.sandbox if self._spec.sandbox else ()),
         }
 
     def is_running(self) -> bool:
@@ -109,22 +106,12 @@ def _login_shell() -> str:
     return shell if os.path.isabs(shell) and os.access(shell, os.X_OK) else "/bin/sh"
 
 
-class _SandboxTransport(Transport):
-    name = "the sandbox"
-
-    def __init__(self, words: list[str]) -> None:
-        self._words = words
-
-    def argv(self, command: Sequence[str], *, tty: bool = False) -> list[str]:
-        return [*self._words, *command]
-
-
 class SandboxProvider(LocalProvider):
     """Makes the system read-only, hides the home folder, and gives a container's mounts."""
 
     @property
     def transport(self) -> Transport:
-        return _SandboxTransport(self.session.state.sandbox)
+        return LocalTransport(self.session.state.sandbox, "the sandbox")
 
     def resolve(self) -> Resolution:
         _require_bwrap()

@@ -37,9 +37,9 @@ def provider_of(session: Session, spec: Spec | None = None) -> Provider:
 def advise(spec: Spec) -> Iterator[Finding]:
     """Yield the warnings of `doctor` that bear on what to put in the config."""
     if spec.provider == "docker":
-        from spwn_env.providers.docker import provider
+        from spwn_env.providers.docker import doctor
 
-        yield from provider.advise(spec)
+        yield from doctor.advise(spec)
 
 
 def leftovers(spec: Spec | None, down: Callable[[Session], bool]) -> Iterator[Leftover]:

@@ -12,19 +12,19 @@ from spwn_env.errors import UsageError
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Spec
 from spwn_env.model.system import System, parse_probe
-from spwn_env.providers.base import Provider, Setup, Storage
+from spwn_env.providers.base import Ability, Provider, Setup, Storage
 from spwn_env.transports import Transport
 from spwn_env.transports.shell import ScriptFailed, Shell
 
 _OLDEST_GIT = (2, 25)
 
 
-class RemoteSecrets:
+class RemoteSecrets(Ability[Provider]):
     """Keeps the copy in the machine's memory."""
 
-    def __init__(self, provider: Provider) -> None:
-        self._provider = provider
-        self.path = scripts.assignments(path=f"/dev/shm/{provider.session.name}")
+    @property
+    def path(self) -> str:
+        return scripts.assignments(path=f"/dev/shm/{self._session.name}")
 
     def renew(self, merge: Callable[[str], str]) -> None:
         with self._provider.shell() as shell:
@@ -35,52 +35,43 @@ class RemoteSecrets:
                     shell.run(self.path + write, packed.encode())
 
 
-class RemoteStorage(Storage):
-    def __init__(self, provider: Provider) -> None:
-        self.provider = provider
-
+class RemoteStorage(Ability[Provider], Storage):
     def describe(self) -> str:
-        return f"{self.provider.session.paths.work} on {self.provider.transport.name}"
+        return f"{self._session.paths.work} on {self._provider.transport.name}"
 
     def cache_transport(self) -> AbstractContextManager[Transport]:
-        return nullcontext(self.provider.transport)
+        return nullcontext(self._provider.transport)
 
     def disconnect(self) -> None:
-        self.provider.transport.disconnect()
+        self._provider.transport.disconnect()
 
 
-class _Probe(Setup):
-    _found: System | None = None
-
-    def __init__(self, provider: Provider) -> None:
-        self._provider = provider
+class _Setup(Setup):
+    found: System | None = None
 
     def finish(self) -> None:
-        self._found = None
-
-    def system(self) -> System:
-        if self._found:
-            return self._found
-        # Tagged, so that `down` also ends whatever the user's rc files start.
-        tagged = ["env", f"SPWN_ENV_PANE={self._provider.session.token_prefix}probe"]
-        with self._provider.shell() as shell:
-            git_version(shell)
-            probe = join([*tagged, "sh", "-c", scripts.source("inside/probe.sh")])
-            found, plain = parse_probe(shell.run(f"{probe} || :"))
-        self._found = replace(found, plain_env=plain)
-        return self._found
+        self.found = None
 
 
 class RemoteProvider(Provider):
     secrets: RemoteSecrets
-    setup: _Probe
+    setup: _Setup
 
     def __init__(self, session: Session, spec: Spec) -> None:
         super().__init__(session, spec)
-        self.secrets, self.setup = RemoteSecrets(self), _Probe(self)
+        self.secrets, self.setup = RemoteSecrets(self), _Setup()
 
     def system(self) -> System:
-        return self.setup.system()
+        if self.setup.found:
+            return self.setup.found
+        # Tagged, so that `down` also ends whatever the user's rc files start.
+        tagged = ["env", f"SPWN_ENV_PANE={self.session.token_prefix}probe"]
+        with self.shell() as shell:
+            git_version(shell)
+            probe = join([*tagged, "sh", "-c", scripts.source("inside/probe.sh")])
+            found, plain = parse_probe(shell.run(f"{probe} || :"))
+        self.setup.found = replace(found, plain_env=plain)
+        return self.setup.found
 
 
 def git_version(shell: Shell) -> str:

@@ -11,7 +11,7 @@ from spwn_env.model.record import Paths
 from spwn_env.model.session import Session
 from spwn_env.model.spec import Spec
 from spwn_env.model.system import System
-from spwn_env.providers.base import Forwarding, Keep, Observation, Resolution
+from spwn_env.providers.base import Ability, Forwarding, Keep, Observation, Resolution
 from spwn_env.providers.remote import RemoteProvider, RemoteStorage, git_version
 from spwn_env.transports import ssh
 from spwn_env.transports.shell import Shell
@@ -21,22 +21,19 @@ from spwn_env.transports.ssh import SshTransport
 class _Storage(RemoteStorage):
     def paths(self) -> Paths:
         # Claude knows a project by its real path, and homes are often linked to a bigger disk.
-        home = self.provider.system().home
+        home = self._provider.system().home
         folder = quote(f"{home}/.local/state/spwn-env/remote")
-        with Shell(self.provider.transport) as shell:
+        with Shell(self._provider.transport) as shell:
             real = shell.run(f"umask 077; mkdir -p {folder}; cd {folder}; pwd -P")
-        root = f"{real.decode(errors='replace')[:-1]}/{self.provider.session.name}"
+        root = f"{real.decode(errors='replace')[:-1]}/{self._session.name}"
         project = re.sub(
-            r"[^\w.-]+", "-", os.path.basename(self.provider.session.repo.main), flags=re.ASCII
+            r"[^\w.-]+", "-", os.path.basename(self._session.repo.main), flags=re.ASCII
         )
         work = f"{root}/work/{project.strip('.-') or 'project'}"
         return Paths(root, work, f"{home}/.cache/spwn-env/agents")
 
 
-class _Forwarding(Forwarding):
-    def __init__(self, provider: "SshProvider") -> None:
-        self._provider = provider
-
+class _Forwarding(Ability["SshProvider"], Forwarding):
     def command(self) -> list[str]:
         return self._provider.transport.forwarder(self._forwards())
 
@@ -44,7 +41,7 @@ class _Forwarding(Forwarding):
         self._provider.transport.stop_forwarding(self._forwards())
 
     def _forwards(self) -> dict[str, str]:
-        ports = self._provider.session.record.host_ports.items()
+        ports = self._session.record.host_ports.items()
         return {f"127.0.0.1:{here}": f"localhost:{there}" for there, here in ports}
 
 

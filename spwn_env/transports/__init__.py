@@ -171,7 +171,8 @@ class Transport(ABC):
 
 
 class LocalTransport(Transport):
-    name = "this machine"
+    def __init__(self, wrapper: Sequence[str] = (), name: str = "this machine") -> None:
+        self._wrapper, self.name = wrapper, name
 
     def argv(self, command: Sequence[str], *, tty: bool = False) -> list[str]:
-        return list(command)
+        return [*self._wrapper, *command]

@@ -46,7 +46,7 @@ _STEERING = (
     r"|NODE_(OPTIONS|PATH)|\w*JAVA_(HOME|\w*OPTIONS)|AWS_\w*_FILE)"
 )
 # The engine's own. Another, such as a `docker-container` one, neither sees nor leaves local images.
-_OWN_BUILDER = {"BUILDX_BUILDER": "default"}
+_BUILDER = {"BUILDX_BUILDER": "default", "BUILDKIT_PROGRESS": "plain"}
 _STEP = r"(?:#\d+ \[(?:\S+ +)? *|Step |STEP )(\d+)/(\d+)(?:\]| ?:) (.*)"
 _IMAGE = "docker-image://"  # starts a context that is an image
 _WITH_FEATURES = "the image with the devcontainer's features"
@@ -280,7 +280,8 @@ def own_image(engine: Engine, session: Session, name: str, wanted: str = "") -> 
     key = files.digest(*(path.read_bytes() for path in sorted(folder.iterdir())), *options)
 
     def make(tag: str) -> None:
-        _run(engine, session, build, {}, tag, name, options=options)
+        what = f"spwn-env's {name} image"
+        _run(engine, session, build, {}, tag, what, [*_labels(session, name, what), *options])
 
     return _once(engine, session, name, key, make)
 
@@ -319,7 +320,9 @@ def built(
             )
             files.write_atomically(Path(written.dockerfile), dockerfile.with_images(tags, args))
             files.write_atomically(Path(f"{written.dockerfile}.dockerignore"), dockerfile.ignore)
-        _run(engine, session, written, args, tag, "build", what, options)
+        _run(
+            engine, session, written, args, tag, what, [*_labels(session, "build", what), *options]
+        )
 
     return _once(engine, session, "build", key, make)
 
@@ -394,11 +397,6 @@ def unused_images(engine: Engine) -> list[str]:
     return unused
 
 
-def has_buildkit(engine: Engine) -> bool:
-    """Rule out Podman, where buildx would build in a container and give the engine no image."""
-    return not engine.is_podman()
-
-
 @contextmanager
 def _progress(what: str) -> Iterator[Callable[[str], None]]:
     """Show the progress of a build. Yield what to call with each line of its output."""
@@ -434,26 +432,21 @@ def _run(
     build: Build,
     args: Mapping[str, str],
     tag: str,
-    kind: str,
-    what: str = "",
-    options: list[str] | None = None,
+    what: str,
+    options: list[str],
 ) -> None:
-    what = what or f"spwn-env's {kind} image"
     # Attestations would give each build of the same files another image id.
-    env = {
-        "DOCKER_BUILDKIT": "1" if has_buildkit(engine) else "0",
-        "BUILDKIT_PROGRESS": "plain",
-        "BUILDX_NO_DEFAULT_ATTESTATIONS": "1",
-        **_OWN_BUILDER,
-    }
-    words = ["build", f"--tag={tag}", f"--file={build.dockerfile}", *_labels(session, kind, what)]
+    env = {**_BUILDER, "BUILDX_NO_DEFAULT_ATTESTATIONS": "1"}
+    # On Podman, buildx would build in a container, and give the engine no image.
+    env["DOCKER_BUILDKIT"] = "0" if engine.is_podman() else "1"
+    words = ["build", f"--tag={tag}", f"--file={build.dockerfile}"]
     for name, value in args.items():
         by_name = variables.host_names(build.args[name]) and not re.fullmatch(_STEERING, name)
         words.append(f"--build-arg={name}" if by_name else f"--build-arg={name}={value}")
         env |= {name: value} if by_name else {}
     words += [f"--target={build.target}"] if build.target else []
     words += [f"--cache-from={image}" for image in build.cache_from]
-    words += [*(options or ()), *build.options, "--", build.context]
+    words += [*options, *build.options, "--", build.context]
     with _progress(what) as on_line:
         outcome = engine.stream(words, session.log, on_line=on_line, env=env)
         if outcome.code and "buildx component is missing" in outcome.tail:
@@ -535,10 +528,10 @@ def _run_devcontainer_cli(
         *_labels(session, "features", _WITH_FEATURES),
     ]
     ours = {"DOCKER_CONFIG": engine.endpoint.config_dir, "TMPDIR": str(workspace)}
-    if not has_buildkit(engine):
+    if engine.is_podman():  # as in _run
         argv.append("--buildkit=never")
         ours["DOCKER_BUILDKIT"] = "0"
-    env = engine.environment({**host, **ours, **_OWN_BUILDER, "BUILDKIT_PROGRESS": "plain"})
+    env = engine.environment({**host, **ours, **_BUILDER})
     with _progress(_WITH_FEATURES) as on_line:
         outcome = process.stream(
             argv, session.log, on_line=on_line, on_silence=engine.ping, env=env, cwd=workspace

@@ -21,8 +21,7 @@ from spwn_env.transports.shell import Shell
 from spwn_env.util import output
 
 
-def diagnose(spec: Spec, host_paths: list[str]) -> Iterator[Finding]:
-    """Check the engine. `host_paths` are those that a session would mount."""
+def diagnose(spec: Spec) -> Iterator[Finding]:
     if spec.ssh:
         with ssh.trial(spec) as transport, Shell(transport) as shell:
             socket = endpoint.socket_on(shell)
@@ -35,8 +34,8 @@ def diagnose(spec: Spec, host_paths: list[str]) -> Iterator[Finding]:
     yield Finding("engine", "ok", f"{name} {version['Version']} at {engine.endpoint.host}")
     yield from _helpers(engine)
     if product := _vm_of(engine):
-        yield from _shared_folders(product, engine, spec, host_paths)
-    yield from advise(spec, host_paths)
+        yield from _shared_folders(product, engine, spec)
+    yield from advise(spec)
     wanted = images.session_platform(spec)
     if not spec.image:
         yield Finding("image", "ok", "It is built when a session needs it.")
@@ -57,12 +56,12 @@ def diagnose(spec: Spec, host_paths: list[str]) -> Iterator[Finding]:
             )
 
 
-def advise(spec: Spec, host_paths: list[str]) -> Iterator[Finding]:
+def advise(spec: Spec) -> Iterator[Finding]:
     """Yield what bears on the choice of config, without asking the engine."""
     if spec.ssh:
         return
-    product, repo, reasons = _vm_of(Engine.current()), current_repo(), []
-    if repo and repo.main in host_paths:
+    product, repo, reasons = _vm_of(Engine.current()), _current_repo(), []
+    if repo and repo.main in vm.host_paths(spec, repo):
         if _ignores_case(repo):
             reasons.append(
                 "This disk ignores case, so inside too `Readme` opens README, and a wrong import "
@@ -106,7 +105,7 @@ def _vm_of(engine: Engine) -> Vm | None:
     return vm.behind(host) if host.startswith("unix://") else None
 
 
-def current_repo() -> Repo | None:
+def _current_repo() -> Repo | None:
     with suppress(SpwnEnvError):
         return find_repo(os.getcwd())
     return None
@@ -123,10 +122,8 @@ def _helpers(engine: Engine) -> Iterator[Finding]:
             yield Finding("engine", "warning", message, f"Install it, or take it out of {path}.")
 
 
-def _shared_folders(
-    product: Vm, engine: Engine, spec: Spec, host_paths: list[str]
-) -> Iterator[Finding]:
-    paths = [path for path in host_paths if os.path.exists(path)]
+def _shared_folders(product: Vm, engine: Engine, spec: Spec) -> Iterator[Finding]:
+    paths = [path for path in vm.host_paths(spec, _current_repo()) if os.path.exists(path)]
     # Looking takes an image with a shell. Before the first session there may be none.
     ours = (image["Id"] for image in engine.labelled("images", f"{CACHE_LABEL}=user"))
     chosen = engine.inspect("images", spec.image) if spec.image else None

@@ -15,8 +15,7 @@ from msgspec.structs import replace
 from spwn_env.errors import Finding, Lost, SpwnEnvError, Unreachable, UsageError
 from spwn_env.model.plan import CHANNEL_PROCESS, KEPT_VARIABLE, Plan
 from spwn_env.model.record import Endpoint, Image, Paths
-from spwn_env.model.repo import Repo
-from spwn_env.model.session import Session, sessions_dir
+from spwn_env.model.session import Session
 from spwn_env.model.spec import Mount, Spec
 from spwn_env.model.system import REMOTE, Machine, System
 from spwn_env.providers import base, mounts, support
@@ -231,12 +230,6 @@ class DockerProvider(Provider):
             flags = " ".join(f"-L {port}:127.0.0.1:{port}" for port in plan.ports.values())
             output.say(f"the ports are on Docker's machine; reach them with `ssh -N {flags} HOST`")
 
-    def release(self, plan: Plan) -> None:
-        """Start what had to wait for the worktree's files."""
-        if self._services_need_copy(plan):
-            self.start_services(plan)
-        main_container.release(self.container, plan, held=bool(plan.copy))
-
     def inspect(self) -> Observation:
         try:
             main = self.container
@@ -298,13 +291,14 @@ class DockerProvider(Provider):
             ours = map(str, (session.run_dir, session.outputs_dir, session.private_git.parent))
             privileges.reclaim(engine, session, tag, session.repo, *ours)
         if snapshots.drop_of_fork(engine, session):
-            session.state.engine.image = self._find_derived_image()
+            base_id = session.record.fingerprints["image"]
+            session.state.engine.image = user_image.find_derived(engine, base_id, self.spec)
 
     @classmethod
     def diagnose(cls, spec: Spec) -> Iterator[Finding]:
         from spwn_env.providers.docker import doctor
 
-        return doctor.diagnose(spec, _host_paths(spec, doctor.current_repo()))
+        return doctor.diagnose(spec)
 
     def exec_as(self, user: str, wrapper: Sequence[str] = ()) -> DockerTransport:
         """Return a transport without connecting to the engine, for a launcher needs it too."""
@@ -312,9 +306,11 @@ class DockerProvider(Provider):
 
     def derived_image(self) -> Image:
         """Return the resolved image, with the host's uid as a user."""
-        if image := self._prepared_image or self._find_derived_image():
-            return image
+        if self._prepared_image:
+            return self._prepared_image
         engine, fingerprints = self.engine, self.session.record.fingerprints
+        if image := user_image.find_derived(engine, fingerprints["image"], self.spec):
+            return image
         named = engine.inspect("images", fingerprints["image"]) or self._base_image()
         fingerprints["image"] = named["Id"]
         return user_image.derive(engine, self.session, named, self.spec)
@@ -339,17 +335,16 @@ class DockerProvider(Provider):
         if plan.services:
             from spwn_env.providers.docker import services
 
-            volume = f"{self.session.name}-work" if plan.copy else ""
-            services.start(self.container, plan, volume, self.loopback(plan), is_repair=is_repair)
+            services.start(self.container, plan, self.loopback(plan), is_repair=is_repair)
 
-    def give_back(self, *folders: str) -> None:
-        """Give the user what root made in the worktree, and in these folders of the host."""
+    def give_back(self) -> None:
+        """Give the user what root made in the worktree, and in the session's git folder."""
         session, engine, image = self.session, self.engine, self.image
         if self._is_synced:
             volumes.own_copy(engine, session, image)
         else:
-            folders += (str(session.private_git.parent),)
-            privileges.reclaim(engine, session, image.tag, session.repo, *folders, only_roots=True)
+            git = str(session.private_git.parent)
+            privileges.reclaim(engine, session, image.tag, session.repo, git, only_roots=True)
 
     def _pin(self) -> None:
         if self.ssh:
@@ -386,10 +381,6 @@ class DockerProvider(Provider):
             self.engine, self.session, image, spec, self.guard, needs_git=self._is_synced
         )
 
-    def _find_derived_image(self) -> Image | None:
-        base_id = self.session.record.fingerprints["image"]
-        return user_image.find_derived(self.engine, base_id, self.spec)
-
     def _service_images(self, known: dict[str, str]) -> dict[str, str]:
         if not self.spec.service_models:
             return {}
@@ -419,7 +410,7 @@ class DockerProvider(Provider):
         network.attach(main, new, plan)
         # A devcontainer's services may share the container's network, so they start after it.
         is_devcontainer = bool(plan.compose and plan.compose.main)
-        can_start = not self._services_need_copy(plan)
+        can_start = not _services_need_copy(self.session, plan)
 
         def start_others() -> None:
             if plan.allow is not None:
@@ -437,13 +428,6 @@ class DockerProvider(Provider):
             raise
         if can_start and is_devcontainer:
             self.start_services(plan)
-
-    def _services_need_copy(self, plan: Plan) -> bool:
-        if not (plan.copy and plan.services):
-            return False
-        from spwn_env.providers.docker import services
-
-        return bool(services.worktree_mounts(plan.services, self.session.repo.worktree))
 
     @property
     def _has_network(self) -> bool:
@@ -484,14 +468,10 @@ class DockerProvider(Provider):
 
     def _require_shared(self) -> None:
         if shared := self.shared_folders:
-            shared.require(_host_paths(self.spec, self.session.repo))
+            shared.require(vm.host_paths(self.spec, self.session.repo))
 
 
-class _Ability:
-    """An optional ability of the provider; see base.py."""
-
-    def __init__(self, provider: DockerProvider) -> None:
-        self._provider, self._session, self._spec = provider, provider.session, provider.spec
+_Ability = base.Ability[DockerProvider]
 
 
 class _Mounting(_Ability, base.Mounting):
@@ -581,7 +561,9 @@ class _Setup(_Ability, base.Setup):
         return self._provider.exec_as(user)
 
     def release(self, plan: Plan) -> None:
-        self._provider.release(plan)
+        if _services_need_copy(self._session, plan):
+            self._provider.start_services(plan)
+        main_container.release(self._provider.container, plan)
 
     def ping(self) -> None:
         self._provider.engine.ping()
@@ -679,20 +661,12 @@ class _SecretCopy(_Ability):
         merge(container.variables(self._provider.container.find()).get(KEPT_VARIABLE, ""))
 
 
-def _host_paths(spec: Spec, repo: Repo | None) -> list[str]:
-    """List the host's paths that a session mounts, and that a VM must therefore share."""
-    paths = [mount.source for mount in spec.mounts if mount.kind == "bind"]
-    paths += spec.services.host_files() if spec.services else []
-    if support.of(spec).workspace == "bind":
-        ours = next(path for path in (sessions_dir(), *sessions_dir().parents) if path.exists())
-        paths += [*([repo.main] if repo else []), str(ours)]
-    return [path for path in paths if not mounts.is_of_vm(path)]
+def _services_need_copy(session: Session, plan: Plan) -> bool:
+    if not (plan.copy and plan.services):
+        return False
+    from spwn_env.providers.docker import services
 
-
-def advise(spec: Spec) -> Iterator[Finding]:
-    from spwn_env.providers.docker import doctor
-
-    return doctor.advise(spec, _host_paths(spec, doctor.current_repo()))
+    return bool(services.worktree_mounts(plan.services, session.repo.worktree))
 
 
 def recover(session: Session) -> bool:

@@ -74,17 +74,11 @@ def problem(main: Container, spec: Spec) -> str:
 
 
 def start(
-    main: Container,
-    plan: Plan,
-    worktree_volume: str,
-    loopback: Loopback | None,
-    *,
-    is_repair: bool = False,
+    main: Container, plan: Plan, loopback: Loopback | None, *, is_repair: bool = False
 ) -> None:
-    """Start what is not running as it should, wait until all of it is healthy, and note a failure.
-    `worktree_volume`, if given, takes the place of the host's worktree in their mounts."""
+    """Start what is not running as it should, wait until all is healthy, and note a failure."""
     with _noting_failure(main.session):
-        _start(main, plan, worktree_volume, loopback, is_repair)
+        _start(main, plan, loopback, is_repair)
 
 
 def check_running(engine: Engine, session: Session) -> None:
@@ -126,14 +120,12 @@ def _noting_failure(session: Session) -> Iterator[None]:
         session.note_failure("services", failure)
 
 
-def _start(
-    main: Container, plan: Plan, worktree_volume: str, loopback: Loopback | None, is_repair: bool
-) -> None:
+def _start(main: Container, plan: Plan, loopback: Loopback | None, is_repair: bool) -> None:
     engine, session = main.engine, main.session
     output.say(f"starting {', '.join(plan.services)}")
-    project = _project(main, plan, worktree_volume)
-    values = {name: value for name, value in plan.host_values.items() if name in repr(project)}
-    _start_holders(main, plan, project, values, loopback)
+    project = _project(main, plan)
+    values = _values(plan, project)
+    _start_holders(main, plan, project, loopback)
     before = _containers(engine, session)
     stranded = _stranded(engine, before)
     for name, found in before.items():
@@ -149,8 +141,7 @@ def _start(
     proof = None if before or session.record.fork else _proof(session, plan, values)
     keep = is_repair and any(_was_made_without_compose(each, project) for each in before.values())
     with _health_checks(engine, session):
-        if complaint := _up(engine, session, project, values, keep_containers=keep):
-            raise _why_not_started(engine, session, complaint)
+        _up(main, project, values, keep_containers=keep)
         _wait(engine, session, None if proof and proof.exists() else earlier)
     if proof and not any(each["RestartCount"] for each in _containers(engine, session).values()):
         files.private_dir(proof.parent)
@@ -158,11 +149,7 @@ def _start(
 
 
 def _start_holders(
-    main: Container,
-    plan: Plan,
-    project: dict[str, Any],
-    values: HostValues,
-    loopback: Loopback | None,
+    main: Container, plan: Plan, project: dict[str, Any], loopback: Loopback | None
 ) -> None:
     """Put the project's services in network namespaces to which the loopback is already closed."""
     engine, session, services = main.engine, main.session, project["services"]
@@ -183,8 +170,7 @@ def _start_holders(
     if not (loopback and wanted):
         return
     holders = {"services": wanted, "networks": project["networks"]}
-    if complaint := _up(engine, session, holders, values, keep_containers=True):
-        raise _why_not_started(engine, session, complaint)
+    _up(main, holders, _values(plan, holders), keep_containers=True)
     for name, found in _holders(engine, session).items():
         loopback.wait_for(Container(engine, session, found["Id"]))
         services[name]["network_mode"] = f"container:{found['Id']}"
@@ -194,8 +180,8 @@ def _what(name: str) -> str:
     return f"image for {name}"
 
 
-def _project(main: Container, plan: Plan, worktree_volume: str) -> dict[str, Any]:
-    """Return the recorded model, with this session's names in it."""
+def _project(main: Container, plan: Plan) -> dict[str, Any]:
+    """Return the recorded model, with this session's names, and its copy of the worktree."""
     assert plan.compose
     engine, session, services = main.engine, main.session, deepcopy(plan.services)
     project: dict[str, Any] = {**plan.compose.model, "services": services, "volumes": {}}
@@ -216,9 +202,9 @@ def _project(main: Container, plan: Plan, worktree_volume: str) -> dict[str, Any
         if plan.allow is not None and "network_mode" not in service:
             service["dns"] = [network.NO_DNS]
         _prepare_mounts(main, name, service, image, plan.compose.model["volumes"])
-    for mount in worktree_mounts(services, session.repo.worktree) if worktree_volume else ():
+    for mount in worktree_mounts(services, session.repo.worktree) if plan.copy else ():
         mount.pop("bind", None)
-        mount |= {"type": "volume", "source": worktree_volume, "volume": {"nocopy": True}}
+        mount |= {"type": "volume", "source": f"{session.name}-work", "volume": {"nocopy": True}}
     for mount in (mount for service in services.values() for mount in service["volumes"]):
         if mount["type"] == "volume":
             project["volumes"][mount["source"]] = {"external": True}
@@ -256,15 +242,15 @@ def _proof(session: Session, plan: Plan, values: HostValues) -> Path | None:
     return files.cache_dir() / "compose" / f"{files.digest(msgspec.json.encode(inputs))}.lasted"
 
 
+def _values(plan: Plan, project: Mapping[str, Any]) -> HostValues:
+    return {name: value for name, value in plan.host_values.items() if name in repr(project)}
+
+
 def _up(
-    engine: Engine,
-    session: Session,
-    project: dict[str, Any],
-    values: HostValues,
-    *,
-    keep_containers: bool,
-) -> str:
-    """Run `docker compose up`. Return what went wrong, if anything did."""
+    main: Container, project: dict[str, Any], values: HostValues, *, keep_containers: bool
+) -> None:
+    """Run `docker compose up`, or raise SetupFailed."""
+    engine, session = main.engine, main.session
     text = msgspec.json.encode(project).decode().replace("$", "$$")
     lacking = [name for name, value in values.items() if value is None and _late(name) in text]
     if lacking:  # the old containers still have them
@@ -277,7 +263,14 @@ def _up(
     words += ["--no-recreate"] if keep_containers or lacking else []
     env = {name: value or "" for name, value in values.items()} | {"COMPOSE_IGNORE_ORPHANS": "1"}
     outcome = engine.stream(words, session.log, env=env)
-    return f"Compose's output ends:\n{outcome.tail}" if outcome.code else ""
+    if not outcome.code:
+        return
+    for name, found in _containers(engine, session).items():
+        is_broken = _fault(found) in ("unhealthy", "stopped", "crashing")
+        if found["State"]["Status"] != "created" and is_broken:
+            raise _failure(engine, session, name, found)
+    remedy = "Fix the Compose file, then run `spwn-env apply`."
+    raise SetupFailed(f"The services did not start. Compose's output ends:\n{outcome.tail}", remedy)
 
 
 def _was_made_without_compose(found: Any, project: Mapping[str, Any]) -> bool:
@@ -291,15 +284,6 @@ def _was_made_without_compose(found: Any, project: Mapping[str, Any]) -> bool:
 
 def _late(name: str) -> str:
     return f"${{localEnv:{name}}}"
-
-
-def _why_not_started(engine: Engine, session: Session, complaint: str) -> SetupFailed:
-    for name, found in _containers(engine, session).items():
-        is_broken = _fault(found) in ("unhealthy", "stopped", "crashing")
-        if found["State"]["Status"] != "created" and is_broken:
-            return _failure(engine, session, name, found)
-    remedy = "Fix the Compose file, then run `spwn-env apply`."
-    return SetupFailed(f"The services did not start. {complaint}", remedy)
 
 
 def _containers(engine: Engine, session: Session) -> dict[str, Any]:
