@@ -4,9 +4,7 @@ The launcher is the `pending` one whenever the environment is not wholly ready, 
 opens then, or after a kill, waits for the session's lock and finishes the job.
 """
 
-import sys
 import time
-from contextlib import suppress
 
 from spwn_env import creation, steps
 from spwn_env.entry import launcher
@@ -102,13 +100,15 @@ def run_pending_steps(environment: Environment) -> None:
     if not (pending := steps.pending(session)):
         return
     launcher.hold_panes(session)
+    steps.run(environment, pending, session.record.done)
     try:
-        for name, step in pending.items():
-            if steps.attempt(environment, name, step):
-                session.record.done.append(name)
-            session.save()
-    finally:
-        if not isinstance(sys.exception(), Unreachable):
-            with suppress(SpwnEnvError):  # the step's own failure says more
-                environment.after_steps()
-            session.save()
+        environment.after_steps()
+    except Unreachable:
+        raise
+    except SpwnEnvError as error:
+        # As the last step's failure, this blocks no command, and the next `up` comes here again.
+        last = [*pending][-1]
+        session.record.done = [name for name in session.record.done if name != last]
+        cause = f"Setup ran, but the environment could not be made ready after it. {error.cause}"
+        session.state.failures.setdefault(last, (cause, "Fix that, then run `spwn-env apply`."))
+    session.save()

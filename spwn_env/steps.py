@@ -2,13 +2,14 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from spwn_env import scripts
 from spwn_env.config import approval
 from spwn_env.environment import Environment
-from spwn_env.errors import SetupFailed, SpwnEnvError
+from spwn_env.errors import SetupFailed, SpwnEnvError, Unreachable
 from spwn_env.features import secrets, setup_git
 from spwn_env.model.repo import Repo
 from spwn_env.model.session import Session
@@ -28,6 +29,29 @@ def pending(session: Session) -> dict[str, Step]:
         done -= session.spec.steps_of(CACHEABLE).keys()
     tried = {*done, *session.state.failures}
     return {name: step for name, step in session.spec.steps_of().items() if name not in tried}
+
+
+def run(
+    environment: Environment,
+    wanted: Mapping[str, Step],
+    done: list[str],
+    *,
+    for_cache: bool = False,
+) -> None:
+    """Run steps inside, and add each that succeeds to `done`. Unless this raises, the caller
+    then calls `Environment.after_steps`."""
+    try:
+        for name, step in wanted.items():
+            if attempt(environment, name, step, for_cache=for_cache):
+                done.append(name)
+            environment.session.save()
+    except Unreachable:
+        raise
+    except BaseException:
+        with suppress(SpwnEnvError):  # the step's own failure says more
+            environment.after_steps()
+        environment.session.save()
+        raise
 
 
 def attempt(environment: Environment, name: str, step: Step, *, for_cache: bool = False) -> bool:

@@ -4,15 +4,12 @@ The record takes the new Spec first, and lists the keys as `unapplied`, so that 
 finishes the job. Tools and setup, which may fail, enter the record only once they have worked.
 """
 
-from contextlib import suppress
-
 from msgspec.structs import replace
 
 from spwn_env import changes, convergence, steps
 from spwn_env.changes import SETUP_INPUTS
 from spwn_env.entry import launcher, supervisor_client
 from spwn_env.environment import Environment
-from spwn_env.errors import SetupFailed, SpwnEnvError
 from spwn_env.model.record import Record
 from spwn_env.model.session import Session
 from spwn_env.model.spec import CACHEABLE, EVERY_START, Spec
@@ -106,14 +103,8 @@ def _still_done(record: Record, wanted: Record) -> list[str]:
 
 def _run_changed_steps(session: Session, wanted: Record) -> None:
     environment, done = Environment(session, wanted.spec), _still_done(session.record, wanted)
-    try:
-        for name, step in environment.spec.steps_of().items():
-            if name not in done and steps.attempt(environment, name, step):
-                done.append(name)
-    except SetupFailed:
-        with suppress(SpwnEnvError):  # the step's own failure says more
-            Environment(session).after_steps()
-        raise
+    changed = {name: step for name, step in environment.spec.steps_of().items() if name not in done}
+    steps.run(environment, changed, done)
     environment.after_steps()
     session.record.adopt(wanted)
     if cache := environment.setup_cache:

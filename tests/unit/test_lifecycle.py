@@ -245,6 +245,27 @@ def test_failed_setup_is_tried_again_in_the_same_environment(driver, world):
     assert world.calls.count("create") == 1
 
 
+def test_a_failure_after_the_steps_is_reported_and_blocks_no_command(driver, world):
+    driver.arrange("first up")
+    world.before = failing(SpwnEnvError, lambda name: name == "after_steps")
+    with pytest.raises(SetupFailed, match=r"Setup ran, but .* It failed"):
+        driver.up()
+    assert driver.lets_panes_in
+    world.heal()
+    driver.up()
+    driver.assert_ready()
+    assert world.calls.count("after_steps") == 2
+
+
+def test_a_steps_own_failure_outranks_one_after_it(driver, world):
+    driver.arrange("first up")
+    world.before = failing(SetupFailed, lambda name: name == "step")
+    world.after = failing(UsageError, lambda name: name == "after_steps")
+    with pytest.raises(SetupFailed):
+        driver.up()
+    assert world.calls[-1] == "after_steps"
+
+
 def test_a_package_that_fails_holds_back_no_other_change(driver, world, monkeypatch, capfd):
     def install(tools, packages):
         raise UsageError(f"No {packages[0]}.", "Correct it.")

@@ -21,6 +21,7 @@ done
 
 # An rc file may print anything, wait for good, or leave something running on its output.
 login=${TMPDIR:-/tmp}/spwn-env-probe.$$
+[ -w "${login%/*}" ] || login=/dev/shm/${login##*/} # as with --read-only
 cd || :
 : >"$login"
 sleep 10 &
