@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from msgspec import structs
 
 from spwn_env import changes, convergence, creation, replacement, session_config, steps, updating
-from spwn_env.changes import Change
 from spwn_env.config import approval, registries, secret_store
 from spwn_env.entry import launcher
 from spwn_env.environment import Environment
@@ -22,6 +21,7 @@ from spwn_env.providers.base import Keep
 from spwn_env.session_config import Ask, Wanted
 from spwn_env.util import files, output
 
+_REPLACED = "{why}, so it has a new environment"
 _LEFT_ALONE = (
     "{why}, which takes a new environment. It has an open pane, so it was left alone. "
     "Close that, or run `spwn-env apply` at a terminal"
@@ -171,6 +171,28 @@ def _up(
 ) -> str:
     """Return what has changed, if anything. Without `wakes`, a stopped session stays so unless the
     change has to be tried."""
+    request = _completed(session, request)
+    repo = find_repo(request.folder, request.project)
+    _refuse_another_worktree(session, repo)
+    wanted = session_config.resolve(session, request, repo, ask, rebuild=rebuild)
+    is_new = wanted.starts_anew or (wanted.why and _report_if_lost(session))
+    is_asleep = not (wakes or is_new) and _is_stopped(session)
+    if is_new:
+        outcome = _start_anew(session, wanted, rebuild=rebuild)
+    elif wanted.why and not updating.is_possible(session, wanted):
+        outcome = _replace_if_agreed(session, wanted, ask, consent, is_asleep)
+    else:
+        outcome = _update(session, wanted, is_asleep)
+        if is_asleep and updating.NEED_RUNNING.isdisjoint(wanted.change.keys):
+            return outcome and f"{wanted.why}; it is stopped, and its next start applies that"
+    if (how := session.record.fork) == "asked" or (how and session.spec.fork):
+        _revive_if_lost(Session.named(session.record.forked_from or ""))
+    convergence.converge(Environment(session), initialized=wanted.is_initialized)
+    return outcome
+
+
+def _completed(session: Session, request: Request) -> Request:
+    """Add what the first request said. Until there is a Spec, record the result for a retry."""
     record = session.record
     request = structs.replace(request, base=request.base or record.request.base)
     if request.folder == record.request.folder:  # an `up` that is typed by hand names no project
@@ -180,45 +202,42 @@ def _up(
         if record.request != request:
             record.request = request
             session.save()
-    repo = find_repo(request.folder, request.project)
-    _refuse_another_worktree(session, repo)
-    if starts_anew := rebuild or record.stage != "created":
-        session.log.unlink(missing_ok=True)
-    wanted = session_config.resolve(session, request, repo, ask, rebuild=rebuild)
-    change = changes.between(record, wanted.running.record) if record.spec else Change([], [], "")
-    moved = changes.of_place(record, repo, wanted.new.spec)
-    why = moved or ("--rebuild was given" if rebuild else change.why)
+    return request
 
-    if why and not starts_anew and Environment(session).inspect().status == "missing":
-        convergence.report_loss(Environment(session))
-        starts_anew = True
-    outcome = f"{why}, so it has a new environment" if why else ""
-    is_asleep = not (wakes or starts_anew) and _is_stopped(session)
-    going_on = _going_on_after_failure(session, wanted.running.record, change.keys, is_asleep)
-    if starts_anew:
-        if why and record.spec and (moved or record.stage != "planned"):
-            _discard(session, why, _check(session, wanted.new, rebuild=rebuild))
-        _adopt(session, wanted.new)
-    elif moved or change.needing_new or (why and not updating.is_possible(session, wanted.running)):
-        updating.update_permissions(session, wanted.new.spec)
-        if _may_end_panes(session, why, consent):
-            with going_on:
-                _replace(session, wanted, why, ask)
-        else:
-            rest = changes.between(record, wanted.running.record).why
-            outcome = _LEFT_ALONE.format(why=moved or rest)
-            outcome += "" if rest == change.why else ". Its grants and allowed names are up to date"
-    else:
-        services = ", ".join(changes.restarted_services(record, wanted.running.record))
-        with going_on:
-            updating.update(session, wanted.running.record)
-        if is_asleep and updating.NEED_RUNNING.isdisjoint(change.keys):
-            return why and f"{why}; it is stopped, and its next start applies that"
-        outcome = why and f"{why}; {f'only {services}' if services else 'nothing'} restarted"
-    if (how := session.record.fork) == "asked" or (how and session.spec.fork):
-        _revive_if_lost(Session.named(record.forked_from or ""))
-    convergence.converge(Environment(session), initialized=wanted.is_initialized)
-    return outcome
+
+def _report_if_lost(session: Session) -> bool:
+    environment = Environment(session)
+    if is_lost := environment.inspect().status == "missing":
+        convergence.report_loss(environment)
+    return is_lost
+
+
+def _start_anew(session: Session, wanted: Wanted, *, rebuild: bool) -> str:
+    record = session.record
+    if wanted.why and record.spec and (wanted.moved or record.stage != "planned"):
+        _discard(session, wanted.why, _check(session, wanted, rebuild=rebuild))
+    _adopt(session, wanted)
+    return wanted.why and _REPLACED.format(why=wanted.why)
+
+
+def _update(session: Session, wanted: Wanted, is_asleep: bool) -> str:
+    services = ", ".join(changes.restarted_services(session.record, wanted.running.record))
+    with _going_on_after_failure(session, wanted, is_asleep):
+        updating.update(session, wanted.running.record)
+    return wanted.why and f"{wanted.why}; {f'only {services}' if services else 'nothing'} restarted"
+
+
+def _replace_if_agreed(
+    session: Session, wanted: Wanted, ask: Ask | None, consent: Ask | None, is_asleep: bool
+) -> str:
+    updating.update_permissions(session, wanted.new.spec)
+    if _may_end_panes(session, wanted.why, consent):
+        with _going_on_after_failure(session, wanted, is_asleep):
+            _replace(session, wanted, ask)
+        return _REPLACED.format(why=wanted.why)
+    rest = changes.between(session.record, wanted.running.record).why
+    taken = "" if rest == wanted.change.why else ". Its grants and allowed names are up to date"
+    return _LEFT_ALONE.format(why=wanted.moved or rest) + taken
 
 
 def _converge_as_recorded(session: Session, ask: Ask | None) -> None:
@@ -233,9 +252,7 @@ def _is_stopped(session: Session) -> bool:
 
 
 @contextmanager
-def _going_on_after_failure(
-    session: Session, wanted: Record, keys: list[str], was_asleep: bool
-) -> Iterator[None]:
+def _going_on_after_failure(session: Session, wanted: Wanted, was_asleep: bool) -> Iterator[None]:
     """If a change fails, leave the session working with what it has taken, and say what that is."""
     try:
         yield
@@ -243,11 +260,12 @@ def _going_on_after_failure(
         raise
     except (*FAILURES, KeyboardInterrupt) as error:
         replacement.settle(session)
-        record = session.record
+        record, keys = session.record, wanted.change.keys
         with suppress(*FAILURES):  # the first failure says more
             if record.was_ready and not (was_asleep and _is_stopped(session)):
                 _converge_as_recorded(session, None)
-        left = {*changes.between(record, wanted).keys, *record.unapplied, *record.state.failures}
+        left = {*record.unapplied, *record.state.failures}
+        left.update(changes.between(record, wanted.running.record).keys)
         if rest := ", ".join(key for key in keys if key in left):
             taken = ", ".join(key for key in keys if key not in left)
             output.say(f"{session.short_id}: applied: {taken or 'nothing'}; not applied: {rest}")
@@ -265,15 +283,15 @@ def _may_end_panes(session: Session, why: str, consent: Ask | None) -> bool:
     return not panes or bool(consent and consent(question))
 
 
-def _replace(session: Session, wanted: Wanted, why: str, ask: Ask | None) -> None:
+def _replace(session: Session, wanted: Wanted, ask: Ask | None) -> None:
     """Give a working session a new environment, once that is known to work."""
     record, new, old = session.record, wanted.new, Environment(session)
     record.state.lost = ""
     if record.was_ready:  # or a pane that opens during the checks would be ended unasked
         launcher.hold_panes(session)
-    keep = _check(session, new)
+    keep = _check(session, wanted)
     if old.provider.replacing and record.was_ready and keep == "all":
-        output.say(f"making a new environment beside the old one: {why}")
+        output.say(f"making a new environment beside the old one: {wanted.why}")
         if not wanted.is_initialized:
             steps.run_on_host(session, new.spec, new.repo)
         replacement.replace(session, new.record)
@@ -287,8 +305,8 @@ def _replace(session: Session, wanted: Wanted, why: str, ask: Ask | None) -> Non
     if record.was_ready or not session.home_archive.exists():  # else it never got that one
         old.save_home()
     record.was_ready = False  # so that whichever environment comes next gets it
-    _discard(session, why, keep)
-    _adopt(session, new)
+    _discard(session, wanted.why, keep)
+    _adopt(session, wanted)
 
 
 def _try_setup(session: Session, request: Request, ask: Ask | None) -> None:
@@ -313,22 +331,22 @@ def _discard(session: Session, why: str, keep: Keep) -> None:
     creation.discard(Environment(session), keep)
 
 
-def _adopt(session: Session, new: Session) -> None:
-    record = session.record
-    if record.spec is None or changes.of_place(record, new.repo, new.spec):
-        session.record = new.record
+def _adopt(session: Session, wanted: Wanted) -> None:
+    record, new = session.record, wanted.new.record
+    if record.spec is None or wanted.moved:
+        session.record = new
     else:
-        record.was_ready &= not changes.between(record, new.record).keys
-        record.adopt(new.record)
+        record.was_ready &= not changes.between(record, new).keys
+        record.adopt(new)
     session.save()
 
 
-def _check(session: Session, new: Session, *, rebuild: bool = False) -> Keep:
+def _check(session: Session, wanted: Wanted, *, rebuild: bool = False) -> Keep:
     """Raise if a new environment would be refused. Return what it keeps of the old one."""
-    Environment(new).check()
-    if not changes.of_place(session.record, new.repo, new.spec):
+    Environment(wanted.new).check()
+    if not wanted.moved:
         return "all"
-    if changes.location(session.spec) == changes.location(new.spec):
+    if changes.location(session.spec) == changes.location(wanted.new.spec):
         return "volumes"
     control = registry.provider_of(session).control
     if not rebuild and control and (volumes := control.volumes()):

@@ -27,6 +27,13 @@ class Wanted(NamedTuple):
     new: Session  # as a new environment would be. Its record is only in memory.
     running: Session  # the same, less what only a newer release would do otherwise
     is_initialized: bool  # whether the config's initializeCommand has just run
+    starts_anew: bool  # there is no working environment to keep
+    moved: str  # why the session has to start out in a new place, if it does
+    change: changes.Change  # from the record to `running`
+
+    @property
+    def why(self) -> str:
+        return self.moved or self.change.why
 
 
 def resolve(
@@ -34,14 +41,15 @@ def resolve(
 ) -> Wanted:
     """Read the config, have it approved, and get its images. Destroy nothing."""
     record = session.record
-    starts_anew = rebuild or record.stage != "created"
+    if starts_anew := rebuild or record.stage != "created":
+        session.log.unlink(missing_ok=True)
     previous = None if rebuild else _previous_spec(record)
     load = partial(_load, request, repo, previous, keeps_detected=record.fork or not starts_anew)
     loaded, is_initialized = _approved(session, repo, load, ask, starts_anew)
-    is_moved = changes.of_place(record, repo, loaded.spec)
-    new = session.draft(_successor(session, request, loaded.spec) if is_moved else deepcopy(record))
+    moved = changes.of_place(record, repo, loaded.spec)
+    new = session.draft(_successor(session, request, loaded.spec) if moved else deepcopy(record))
     new.record.request, new.record.repo = request, repo
-    for warning in loaded.warnings if starts_anew or is_moved else ():
+    for warning in loaded.warnings if starts_anew or moved else ():
         output.warn(warning)
     for line in loaded.found if starts_anew else ():
         output.say(f"found {line}")
@@ -50,10 +58,13 @@ def resolve(
     if spec != loaded.spec:
         approval.require(repo, spec, ask)
     new.record.spec, new.record.fingerprints = spec, dict(fingerprints)
-    if starts_anew or is_moved:
-        return Wanted(new, new, is_initialized)
-    running = _without_upgrade(record, new.record, loaded, output.say)
-    return Wanted(new, session.draft(running), is_initialized)
+    running = new
+    if not (starts_anew or moved):
+        running = session.draft(_without_upgrade(record, new.record, loaded, output.say))
+    change = changes.between(record, running.record) if record.spec else changes.Change([], [], "")
+    if rebuild:
+        change = change._replace(why="--rebuild was given")
+    return Wanted(new, running, is_initialized, starts_anew, moved, change)
 
 
 def outdated(session: Session) -> list[str]:

@@ -13,6 +13,7 @@ from spwn_env.environment import Environment
 from spwn_env.model.record import Record
 from spwn_env.model.session import Session
 from spwn_env.model.spec import CACHEABLE, EVERY_START, Spec
+from spwn_env.session_config import Wanted
 
 # These take a running environment. Other keys can wait until a stopped one starts.
 NEED_RUNNING = {"packages", "setup", "setup.inputs", "tools"}
@@ -20,13 +21,15 @@ _OF_INSTALLS = ("detected", "has_guessed_tools", "packages", "tools")  # fields 
 _PORT_VARIABLES = ("SPWN_ENV_PORT_", "SPWN_ENV_URL_")
 
 
-def is_possible(session: Session, wanted: Session) -> bool:
-    """Tell whether the provider can do without a new environment. Raise for a faulty config."""
-    environment = Environment(wanted)
+def is_possible(session: Session, wanted: Wanted) -> bool:
+    """Tell whether the change can do without a new environment. Raise for a faulty config."""
+    if wanted.moved or wanted.change.needing_new:
+        return False
+    environment = Environment(wanted.running)
     environment.check(is_new=False)
     if updating := environment.provider.updating:
         return updating.adapt(session.spec)
-    return wanted.spec.limits == session.spec.limits
+    return wanted.running.spec.limits == session.spec.limits
 
 
 def update(session: Session, wanted: Record) -> None:
