@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from spwn_env import planning
 from spwn_env.entry import supervisor_client
-from spwn_env.entry.base import Entry
+from spwn_env.entry.launcher import Entry
 from spwn_env.errors import Lost, UsageError
 from spwn_env.features.base import Feature
 from spwn_env.features.secrets import Secrets, share
@@ -48,7 +48,7 @@ class Environment:
             self.entry = SupervisedEntry(provider, self.features)
         else:
             from spwn_env.entry.direct import DirectEntry
-            from spwn_env.workspaces.bind.workspace import BindWorkspace
+            from spwn_env.workspaces.bind import BindWorkspace
 
             self.workspace = BindWorkspace(provider)
             self.entry = DirectEntry(provider, self.features)

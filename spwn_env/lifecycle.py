@@ -7,7 +7,8 @@ from contextlib import contextmanager, suppress
 
 from msgspec import structs
 
-from spwn_env import changes, convergence, creation, replacement, session_config, steps, updating
+from spwn_env import applying, changes, convergence, creation, steps
+from spwn_env.changes import Ask, Wanted
 from spwn_env.config import approval, registries, secret_store
 from spwn_env.entry import launcher
 from spwn_env.environment import Environment
@@ -18,7 +19,6 @@ from spwn_env.model.repo import Repo, find_repo
 from spwn_env.model.session import Session
 from spwn_env.providers import registry, support
 from spwn_env.providers.base import Keep
-from spwn_env.session_config import Ask, Wanted
 from spwn_env.util import files, output
 
 _REPLACED = "{why}, so it has a new environment"
@@ -174,16 +174,16 @@ def _up(
     request = _completed(session, request)
     repo = find_repo(request.folder, request.project)
     _refuse_another_worktree(session, repo)
-    wanted = session_config.resolve(session, request, repo, ask, rebuild=rebuild)
+    wanted = changes.resolve(session, request, repo, ask, rebuild=rebuild)
     is_new = wanted.starts_anew or (wanted.why and _report_if_lost(session))
     is_asleep = not (wakes or is_new) and _is_stopped(session)
     if is_new:
         outcome = _start_anew(session, wanted, rebuild=rebuild)
-    elif wanted.why and not updating.is_possible(session, wanted):
+    elif wanted.why and not applying.can_update(session, wanted):
         outcome = _replace_if_agreed(session, wanted, ask, consent, is_asleep)
     else:
         outcome = _update(session, wanted, is_asleep)
-        if is_asleep and updating.NEED_RUNNING.isdisjoint(wanted.change.keys):
+        if is_asleep and applying.NEED_RUNNING.isdisjoint(wanted.change.keys):
             return outcome and f"{wanted.why}; it is stopped, and its next start applies that"
     if (how := session.record.fork) == "asked" or (how and session.spec.fork):
         _revive_if_lost(Session.named(session.record.forked_from or ""))
@@ -223,14 +223,14 @@ def _start_anew(session: Session, wanted: Wanted, *, rebuild: bool) -> str:
 def _update(session: Session, wanted: Wanted, is_asleep: bool) -> str:
     services = ", ".join(changes.restarted_services(session.record, wanted.running.record))
     with _going_on_after_failure(session, wanted, is_asleep):
-        updating.update(session, wanted.running.record)
+        applying.update(session, wanted.running.record)
     return wanted.why and f"{wanted.why}; {f'only {services}' if services else 'nothing'} restarted"
 
 
 def _replace_if_agreed(
     session: Session, wanted: Wanted, ask: Ask | None, consent: Ask | None, is_asleep: bool
 ) -> str:
-    updating.update_permissions(session, wanted.new.spec)
+    applying.update_permissions(session, wanted.new.spec)
     if _may_end_panes(session, wanted.why, consent):
         with _going_on_after_failure(session, wanted, is_asleep):
             _replace(session, wanted, ask)
@@ -259,7 +259,7 @@ def _going_on_after_failure(session: Session, wanted: Wanted, was_asleep: bool) 
     except Unreachable:
         raise
     except (*FAILURES, KeyboardInterrupt) as error:
-        replacement.settle(session)
+        applying.settle(session)
         record, keys = session.record, wanted.change.keys
         with suppress(*FAILURES):  # the first failure says more
             if record.was_ready and not (was_asleep and _is_stopped(session)):
@@ -294,7 +294,7 @@ def _replace(session: Session, wanted: Wanted, ask: Ask | None) -> None:
         output.say(f"making a new environment beside the old one: {wanted.why}")
         if not wanted.is_initialized:
             steps.run_on_host(session, new.spec, new.repo)
-        replacement.replace(session, new.record)
+        applying.swap(session, new.record)
         return
     is_here = record.repo == new.repo  # else the old one's worktree is gone
     if record.was_ready and is_here and new.spec.steps and support.of(new.spec).has_container:
@@ -400,5 +400,5 @@ def _load(session: Session, *, search: bool = True) -> bool:
         session.save()
     if (trial := _trial_of(session)).folder.exists():
         down(trial)
-    replacement.settle(session)
+    applying.settle(session)
     return True

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from spwn_env import session_config
+from spwn_env import changes
 from spwn_env.cli import common
 from spwn_env.cli.commands import Group, argument, flag
 from spwn_env.entry import supervisor_client
@@ -65,7 +65,7 @@ def outdated(seen: SessionStatus) -> list[str]:
             and seen.session.record.stage == "created"
             and seen.status != "unreachable"
         ):
-            return session_config.outdated(seen.session)
+            return changes.outdated(seen.session)
     return []
 
 

@@ -2,7 +2,7 @@
 
 from spwn_env.config import secret_store
 from spwn_env.entry import launcher, supervisor_client
-from spwn_env.entry.base import Entry
+from spwn_env.entry.launcher import Entry
 from spwn_env.features.access import feature
 from spwn_env.features.agents import login
 from spwn_env.model.session import BIN_INSIDE

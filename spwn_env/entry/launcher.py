@@ -1,19 +1,24 @@
-"""The `sh` script that a host's prefix names, and the scripts that it runs inside.
+"""The `sh` script that a host's prefix names, and the Entry that writes it and the scripts inside.
 
 A launcher is whole in itself, so it outlives upgrades; it calls Python only to repair something.
 """
 
 import os
 import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from shlex import join, quote
 
 from spwn_env import scripts
 from spwn_env.config import variables
-from spwn_env.entry.base import Entry
+from spwn_env.entry import supervisor_client
 from spwn_env.features import secrets
 from spwn_env.features.agents import AGENTS, CLAUDE
+from spwn_env.features.base import Feature, Part
 from spwn_env.model.session import Session
+from spwn_env.providers.base import Provider
 from spwn_env.scripts import exports
 from spwn_env.util import process
 
@@ -28,6 +33,34 @@ _CONTEXT = (
     "DOCKER_DEFAULT_PLATFORM",
 )
 _SETSID_IN_PYTHON = "import os, sys; os.setsid(); os.execv(sys.argv[1], sys.argv[1:])"
+
+
+class Entry(Part, ABC):
+    """The way that commands get into an environment."""
+
+    def __init__(self, provider: Provider, features: Sequence[Feature]) -> None:
+        super().__init__(provider)
+        self.features = features
+
+    @abstractmethod
+    def install(self) -> None:
+        """Write the scripts that start a command inside."""
+
+    @abstractmethod
+    def launcher(self) -> str:
+        """Return the text of the script that the prefix names."""
+
+    def paused(self, *, for_good: bool = False) -> AbstractContextManager[None]:
+        """Hold off the supervisor while the environment changes."""
+        return supervisor_client.paused(self.session, for_good=for_good)
+
+    def connected(self) -> AbstractContextManager[object]:
+        """Share one login among all features, while they fill a new environment."""
+        return nullcontext()
+
+    @abstractmethod
+    def resume(self) -> None:
+        """Start the supervisor of a running environment, if it needs one now."""
 
 
 def prefix(session: Session, *, tty: bool) -> list[str]:

@@ -9,7 +9,7 @@ from shlex import join, quote
 from spwn_env import scripts
 from spwn_env.config import secret_store
 from spwn_env.entry import launcher, supervisor_client
-from spwn_env.entry.base import Entry
+from spwn_env.entry.launcher import Entry
 from spwn_env.features import secrets
 from spwn_env.features.ports import Ports
 from spwn_env.model.session import BIN_INSIDE

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from spwn_env import config, lifecycle
+from spwn_env.changes import Ask
 from spwn_env.errors import UsageError
 from spwn_env.integrations import leases
 from spwn_env.integrations.routes import Route, RouteRecord, Target
@@ -12,7 +13,6 @@ from spwn_env.model.record import Request
 from spwn_env.model.repo import find_repo, worktree_root
 from spwn_env.model.session import Session, worktree_id
 from spwn_env.model.spec import Spec
-from spwn_env.session_config import Ask
 from spwn_env.util import files
 
 

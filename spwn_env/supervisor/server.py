@@ -90,7 +90,7 @@ def _import_shared() -> None:
 
     from spwn_env.entry import direct, supervised  # noqa: F401
     from spwn_env.features.agents import feature as agents  # noqa: F401
-    from spwn_env.workspaces.bind import workspace  # noqa: F401
+    from spwn_env.workspaces import bind  # noqa: F401
 
     for name in support.NAMES:
         registry.provider_class(Spec(provider=name))

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from spwn_env import changes
+from spwn_env.model.migrations import ADDED_LATER
 from spwn_env.model.record import Record, Request
 from spwn_env.model.spec import Access, Build, Cache, Limits, Mount, Services, Spec, Ssh, Step
 
@@ -62,7 +63,7 @@ def test_keys_that_need_a_new_environment(fields, key):
 
 def test_what_follows_from_the_release_is_no_change():
     old = replace(SYNCED, allow=("a.test", "b.test"))
-    new = replace(old, asks=("x",), edition=9, allow=("b.test", "a.test", *changes.ADDED_LATER))
+    new = replace(old, asks=("x",), edition=9, allow=("b.test", "a.test", *ADDED_LATER))
     assert between(old, new) == ([], [])
     assert between(new, old) == (["network.allow"], [])
     remote = Spec(provider="ssh", ssh=Ssh("box"))

@@ -4,10 +4,10 @@ import time
 import msgspec
 from msgspec.structs import replace
 
+from spwn_env.changes import expander
 from spwn_env.model import migrations
 from spwn_env.model.record import Record, Request
 from spwn_env.model.spec import Mount, Spec
-from spwn_env.session_config import expander
 
 
 def test_a_better_reading_of_the_same_files_is_no_change(checkout):

@@ -23,7 +23,7 @@ from spwn_env.model.repo import Repo
 from spwn_env.util import files
 from spwn_env.util.git import GITLINK, Git, GitFailed, revisions
 from spwn_env.workspaces.git.repository import Repository, failures
-from spwn_env.workspaces.review import Review, trunks
+from spwn_env.workspaces.merge import Review, trunks
 from spwn_env.workspaces.worktree import Worktree
 
 _HEADS, _TAGS = "refs/heads/", "refs/tags/"

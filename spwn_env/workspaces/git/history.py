@@ -24,7 +24,7 @@ from spwn_env.util.git import SYMLINK, Change, Git, config_text, safe_environmen
 from spwn_env.workspaces.git import guard, hooks, lfs, settings, submodules
 from spwn_env.workspaces.git.carry import Carry
 from spwn_env.workspaces.git.repository import Repository
-from spwn_env.workspaces.review import Review
+from spwn_env.workspaces.merge import Review
 from spwn_env.workspaces.worktree import Worktree
 
 # On a held file. A sparse checkout drops the first from every file that is there.

@@ -19,8 +19,8 @@ from spwn_env.model.session import PORTABLE_WORKTREE, RUN_INSIDE, SCRIPTS_INSIDE
 from spwn_env.model.spec import Mount
 from spwn_env.providers.base import Keep, Mounting, Observation
 from spwn_env.util import files, output
+from spwn_env.workspaces import private_git
 from spwn_env.workspaces.base import Changed, Synced, Watched, Workspace, shared_git_paths
-from spwn_env.workspaces.bind import carrying, private_files, private_git
 from spwn_env.workspaces.git import settings
 
 
@@ -86,11 +86,8 @@ class BindWorkspace(Workspace):
             self.during_create()
 
     def during_create(self) -> None:
-        session = self.session
-        if session.state.bind.has_private_git and session.unfinished_git.exists():
-            listed, same_kernel = self.session.git_settings, self.provider.machine.same_kernel
-            with files.locked(session.connection_lock):
-                carrying.set_up(session, listed, same_kernel=same_kernel)
+        if self.has_own_git and self.session.unfinished_git.exists():
+            private_git.set_up(self.provider)
 
     def inside_files(self) -> dict[str, str]:
         if not self.support.isolates:
@@ -139,7 +136,7 @@ class BindWorkspace(Workspace):
     def sync(self, changed: Changed = "both") -> Synced:
         if not self.has_own_git:
             return Synced()
-        return Synced(carrying.carry(self.provider, by_host=changed == "host"))
+        return Synced(private_git.carry(self.provider, by_host=changed == "host"))
 
     def watched(self) -> Watched:
         session, repo, entry = self.session, self.session.repo, private_git.entry_of(self.session)
@@ -171,7 +168,7 @@ class BindWorkspace(Workspace):
         if not session.state.bind.has_private_git:
             return
         try:
-            carrying.bring_home(self.provider, self._bare_mounts, git_stays=keep == "all")
+            private_git.bring_home(self.provider, self._bare_mounts, git_stays=keep == "all")
         except FAILURES as error:
             if keep == "all":
                 output.warn(f"{explain(error).cause}\nEdits in other worktrees may be lost.")
@@ -195,7 +192,7 @@ class BindWorkspace(Workspace):
         if self._has_other_sessions():  # removing a folder would end their mount on it
             return
         for name in state.bind.private_folders:
-            private_files.remove_folder(session, name)
+            private_git.remove_folder(session, name)
         for name in state.bind.empty_folders:
             with suppress(OSError):
                 os.rmdir(os.path.join(session.repo.worktree, name))
@@ -210,7 +207,7 @@ class BindWorkspace(Workspace):
         facts.workspace_mounts += private_git.mounts(session)
         files.private_dir(session.private_files)
         for name in session.state.bind.private_folders:
-            private_files.make_folder(session, name)
+            private_git.make_folder(session, name)
             # A mount point cannot be renamed, but a plain folder above it could.
             above = (f"{repo.worktree}/{folder}" for folder in Path(name).parents[:-1])
             facts.workspace_mounts += (Mount(path, path) for path in above)

@@ -1,19 +1,25 @@
-"""Brings a changed config to an environment that goes on running.
+"""Brings a changed config to a working environment: live, or by swapping in a new one.
 
-The record takes the new Spec first, and lists the keys as `unapplied`, so that any later command
-finishes the job. Tools and setup, which may fail, enter the record only once they have worked.
+For a live change, the record takes the new Spec first, and lists the keys as `unapplied`, so that
+any later command finishes the job. Tools and setup, which may fail, enter it once they have worked.
+
+During a swap the record is the new environment's, and `replaced` holds the old one's. Whoever finds
+it so calls `settle`, which finishes the swap if the new one `was_ready`, and otherwise undoes it.
 """
+
+from contextlib import suppress
+from copy import deepcopy
 
 from msgspec.structs import replace
 
-from spwn_env import changes, convergence, steps
-from spwn_env.changes import SETUP_INPUTS
+from spwn_env import changes, convergence, creation, steps
+from spwn_env.changes import SETUP_INPUTS, Wanted
 from spwn_env.entry import launcher, supervisor_client
 from spwn_env.environment import Environment
+from spwn_env.errors import FAILURES, Lost
 from spwn_env.model.record import Record
 from spwn_env.model.session import Session
 from spwn_env.model.spec import CACHEABLE, EVERY_START, Spec
-from spwn_env.session_config import Wanted
 
 # These take a running environment. Other keys can wait until a stopped one starts.
 NEED_RUNNING = {"packages", "setup", "setup.inputs", "tools"}
@@ -21,7 +27,7 @@ _OF_INSTALLS = ("detected", "has_guessed_tools", "packages", "tools")  # fields 
 _PORT_VARIABLES = ("SPWN_ENV_PORT_", "SPWN_ENV_URL_")
 
 
-def is_possible(session: Session, wanted: Wanted) -> bool:
+def can_update(session: Session, wanted: Wanted) -> bool:
     """Tell whether the change can do without a new environment. Raise for a faulty config."""
     if wanted.moved or wanted.change.needing_new:
         return False
@@ -114,3 +120,56 @@ def _run_changed_steps(session: Session, wanted: Record) -> None:
         session.record.fingerprints |= cache.fingerprints()  # `npm install` edits its inputs
     session.record.done = done
     session.save()
+
+
+def swap(session: Session, wanted: Record) -> None:
+    """Swap in an environment of `wanted`. The caller holds the panes, and settles a failure."""
+    record = session.record
+    with suppress(*FAILURES):  # its files stay in any case
+        Environment(session).workspace.sync()
+    record.replaced = deepcopy(record)
+    record.adopt(wanted)
+    record.stage, record.was_ready, record.done = "planned", False, []
+    session.save()
+    environment = Environment(session)
+    assert environment.provider.replacing
+    with environment.entry.paused(for_good=True):
+        environment.provider.replacing.set_aside()
+    creation.create(environment)
+    convergence.run_pending_steps(environment)
+    Environment(session.draft(record.replaced, is_set_aside=True)).save_home()
+    convergence.note_ready(environment)
+    settle(session)
+
+
+def settle(session: Session) -> None:
+    """Leave the session with one environment, to which `converge` gives ports and services."""
+    record = session.record
+    if not record.replaced:
+        return
+    environment = Environment(session)
+    old = Environment(session.draft(record.replaced, is_set_aside=True))
+    assert old.provider.replacing
+    with environment.entry.paused(for_good=True):
+        if record.was_ready:
+            old.workspace.save_work("all")
+            old.provider.replacing.remove()
+            _install_again(environment)
+            record.replaced, record.unapplied = None, ["ports"]
+        else:
+            old.provider.replacing.bring_back()
+            session.home_archive.unlink(missing_ok=True)
+            session.record = kept = record.replaced
+            kept.state.bind.empty_folders = record.state.bind.empty_folders
+            kept.unapplied = sorted({*kept.unapplied, "network.allow", "ports", "services"})
+        session.save()
+
+
+def _install_again(environment: Environment) -> None:
+    """Put back the scripts that both had, and that went with the old one. Without them the new one
+    would pass for lost."""
+    provider = environment.provider
+    with suppress(Lost):
+        if provider.mounting and not provider.mounting.is_running():  # as after a reboot
+            provider.start(environment.plan, restart=False)
+        environment.install()
