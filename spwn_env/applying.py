@@ -171,5 +171,5 @@ def _install_again(environment: Environment) -> None:
     provider = environment.provider
     with suppress(Lost):
         if provider.mounting and not provider.mounting.is_running():  # as after a reboot
-            provider.start(environment.plan, restart=False)
+            provider.start(environment.prepared_plan, restart=False)
         environment.install()

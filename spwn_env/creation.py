@@ -5,7 +5,7 @@ cached setup. If that snapshot is missing, setup first runs in an environment of
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from spwn_env import steps
 from spwn_env.entry import launcher
 from spwn_env.environment import Environment
-from spwn_env.errors import CopyFailed, SetupFailed, SpwnEnvError
+from spwn_env.errors import CopyFailed, SetupFailed
 from spwn_env.features import secrets
 from spwn_env.model import copies
 from spwn_env.model.plan import Plan
@@ -78,7 +78,7 @@ def _make(environment: Environment) -> SetupFailed | None:
                 _restore_setup(environment, cache)
             except SetupFailed as error:
                 failure = error
-        plan = environment.plan()
+        plan = environment.prepared_plan()
         if cache:
             cache.snapshots.mount(plan)
         with _started(environment, plan):
@@ -147,7 +147,7 @@ def _take_setup(environment: Environment, cache: "SetupCache", key: str) -> str 
     Return the file that holds a secret, if that is why nothing was kept.
     """
     session, provider = environment.session, environment.provider
-    plan = environment.plan(for_setup=True)
+    plan = environment.prepared_plan(for_setup=True)
     cache.snapshots.mount(plan)
     for_steps = Environment(session, cache.adapt(plan))
     try:
@@ -157,10 +157,12 @@ def _take_setup(environment: Environment, cache: "SetupCache", key: str) -> str 
         for_steps.install()
         for_steps.entry.resume()
         cache.start_watching()
-        failed = _run_cached_steps(for_steps)
-        if len(failed) == len(environment.spec.steps_of(CACHEABLE)):
+        wanted, done = for_steps.spec.steps_of(CACHEABLE), list[str]()
+        steps.run(for_steps, wanted, done, for_cache=True)
+        for_steps.provider.setup.finish()
+        if not done:
             return None
-        cache.note_failed(failed)
+        cache.note_failed([name for name in wanted if name not in done])
         written = cache.written()
         with environment.entry.paused(for_good=True):
             return cache.snapshots.take(cache.stored_key(key), written, secrets.secrets(session))
@@ -169,19 +171,3 @@ def _take_setup(environment: Environment, cache: "SetupCache", key: str) -> str 
             provider.destroy("all")
         steps.forget_failures(session)
         provider.prepare()  # forget what was probed after the steps
-
-
-def _run_cached_steps(environment: Environment) -> list[str]:
-    """Run the steps, and name the guessed ones that failed."""
-    try:
-        failed = [
-            name
-            for name, step in environment.spec.steps_of(CACHEABLE).items()
-            if not steps.attempt(environment, name, step, for_cache=True)
-        ]
-    except SetupFailed:
-        with suppress(SpwnEnvError):  # the step's own failure says more
-            environment.provider.setup.finish()
-        raise
-    environment.provider.setup.finish()
-    return failed

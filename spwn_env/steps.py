@@ -42,7 +42,7 @@ def run(
     then calls `Environment.after_steps`."""
     try:
         for name, step in wanted.items():
-            if attempt(environment, name, step, for_cache=for_cache):
+            if _attempt(environment, name, step, for_cache):
                 done.append(name)
             environment.session.save()
     except Unreachable:
@@ -54,7 +54,7 @@ def run(
         raise
 
 
-def attempt(environment: Environment, name: str, step: Step, *, for_cache: bool = False) -> bool:
+def _attempt(environment: Environment, name: str, step: Step, for_cache: bool) -> bool:
     """Run a step inside. If its failure need not block commands, note that and return False."""
     provider = environment.provider
     forks_skip_it = not (for_cache or step.phase in EVERY_START) and provider.snapshots

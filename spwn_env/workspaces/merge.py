@@ -83,12 +83,17 @@ class Review:
         `tip` is the host's HEAD, and `known` the commits of refs that are not the session's.
         Without `only_hooks`, every protected path counts.
         """
-        git, guarded = self._git, self._hooks if only_hooks else self._protected
+        git = self._git
         if not (asked := list(set(oids))):
             return {}
 
         def suspects(changes: Iterable[Change]) -> list[Change]:
-            found = (change for change in changes if guarded.protects(change.path))
+            # Either set is built only for a change, which takes 50 ms in a large repo.
+            found = (
+                change
+                for change in changes
+                if (self._hooks if only_hooks else self._protected).protects(change.path)
+            )
             return [c for c in found if self._worktree.entry(c.path) != c.new]
 
         def changed_by(commit: str) -> list[str]:
