@@ -40,11 +40,12 @@ if TYPE_CHECKING:
 # git-lfs finds the host's files by itself, beside the borrowed objects.
 BORROWED = "/run/spwn-env/git"
 
-VERSION = 1
+VERSION = 1  # of Copied
 # In each folder, at both ends. With it git removes neither: on the host that would end the mount.
 KEEP = ".spwn-env"
 _NOT_COPIED = (KEEP, "worktrees")
 
+_POINTER = "git-pointer"
 _ROUNDS = 6
 
 
@@ -58,11 +59,19 @@ def entry_of(session: Session) -> Path:
 
 def make_empty(session: Session) -> None:
     """Make an empty git folder, which can be mounted while it is filled. A finished one stays."""
-    if session.unfinished_git.exists() or not session.private_git.exists():
-        files.private_dir(session.private_git.parent)
-        session.unfinished_git.touch()
-        files.remove_tree(session.private_git)
-        session.private_git.mkdir()
+    with files.locked(session.connection_lock):
+        if session.unfinished_git.exists() or not session.private_git.exists():
+            files.private_dir(session.private_git.parent)
+            session.unfinished_git.touch()
+            files.remove_tree(session.private_git)
+            session.private_git.mkdir()
+        session.in_step.unlink(missing_ok=True)
+
+
+def surroundings(session: Session) -> dict[str, Path]:
+    """Name empty folders that stand for those around the worktree, for `git worktree add`."""
+    repo, main = session.repo, session.private_main
+    return {os.path.dirname(repo.worktree): main.with_name("parent"), repo.main: main}
 
 
 def mounts(session: Session) -> list[Mount]:
@@ -73,11 +82,34 @@ def mounts(session: Session) -> list[Mount]:
             found.append(Mount(os.path.realpath(path), f"{BORROWED}/{name}", read_only=True))
     found += (Mount(path, path, read_only=True) for path in _lenders(f"{repo.common_dir}/objects"))
     if os.path.isfile(pointer := f"{repo.worktree}/.git"):
-        absolute = session.scripts_dir / "git-pointer"  # any git understands an absolute path
-        if not absolute.exists():
-            files.write_atomically(absolute, f"gitdir: {repo.git_dir}\n", 0o644)
-        found.append(Mount(str(absolute), pointer, read_only=True))
+        found.append(Mount(str(session.scripts_dir / _POINTER), pointer, read_only=True))
     return found
+
+
+def make_sources(session: Session, planned: list[Mount]) -> None:
+    """Make the folders and files of ours that these mounts show, and the protected mount points."""
+    for source in surroundings(session).values():
+        if any(mount.source == str(source) for mount in planned):
+            files.private_dir(source)
+    _write_pointer(session)
+    files.private_dir(session.private_files)
+    for name in session.state.bind.private_folders:
+        _make_folder(session, name)
+
+
+def _write_pointer(session: Session) -> None:
+    """Write the session's .git file, with an absolute path, which any git understands."""
+    repo, pointer = session.repo, session.scripts_dir / _POINTER
+    if os.path.isfile(f"{repo.worktree}/.git") and not pointer.exists():
+        files.write_atomically(pointer, f"gitdir: {repo.git_dir}\n", 0o644)
+
+
+def _bare_mounts(session: Session) -> list[Mount]:
+    worktree = session.repo.worktree
+    around = surroundings(session) | {worktree: Path(worktree)}
+    around[f"{worktree}/.claude"] = session.private_files / ".claude"  # it may hold worktrees
+    found = [Mount(str(source), target) for target, source in around.items() if source.is_dir()]
+    return sorted([*found, *mounts(session)], key=lambda mount: mount.target.count("/"))
 
 
 def _fill(session: Session, *, same_kernel: bool) -> None:
@@ -281,7 +313,7 @@ class PrivateFiles:
         self._session.post_notice(text)
 
 
-def make_folder(session: Session, name: str) -> None:
+def _make_folder(session: Session, name: str) -> None:
     """Make both ends of a protected folder's mount."""
     keep = Path(session.repo.worktree, name, KEEP)
     if not (keep / ".gitignore").exists():
@@ -375,9 +407,7 @@ def carry(provider: Provider, *, by_host: bool = False, last: bool = False) -> b
         return has_moved
 
 
-def bring_home(
-    provider: Provider, bare_mounts: Callable[[], list[Mount]], *, git_stays: bool
-) -> None:
+def bring_home(provider: Provider, *, git_stays: bool) -> None:
     """Save what would go with the container, and unless `git_stays`, with the git folder."""
     assert provider.mounting
     session = provider.session
@@ -395,7 +425,8 @@ def bring_home(
         return
     find_repo(session.repo.worktree)
     if not provider.mounting.is_running():
-        provider.mounting.run_bare(bare_mounts())
+        _write_pointer(session)
+        provider.mounting.run_bare(_bare_mounts(session))
     carry(provider, last=True)
 
 
