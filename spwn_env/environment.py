@@ -118,6 +118,7 @@ class Environment:
             feature.check(system)
 
     def plan(self, *, for_setup: bool = False) -> Plan:
+        """Describe the environment. This only reads."""
         session, state = self.session, self.session.state
         facts = Facts(
             repo=session.repo,
@@ -131,9 +132,7 @@ class Environment:
         )
         for feature in self.features:
             feature.gather(facts)
-        plan = planning.build_plan(self.spec, facts)
-        state.env = plan.env | plan.command_env
-        return plan
+        return planning.build_plan(self.spec, facts)
 
     def prepared_plan(self, *, for_setup: bool = False) -> Plan:
         """Return the Plan for the provider, with all that it needs in place on the host."""
@@ -142,6 +141,7 @@ class Environment:
         plan = self.plan(for_setup=for_setup)
         for feature in self.features:
             feature.after_plan(plan)
+        self.session.state.env = plan.env | plan.command_env
         return plan
 
     def inspect(self) -> Observation:

@@ -46,8 +46,19 @@ class Files(Feature):
         if self.session.state.sync.paths:
             programs = (f for f in facts.files if f.mode == "program" and not self._is_cached(f))
             facts.mounts += (Mount(str(f.source), f.target, read_only=True) for f in programs)
-        else:
-            facts.mounts += self._mount(facts.files)
+            return
+        for file in (file for file in facts.files if file.mode == "shared"):
+            is_writable = file.permissions & 0o200
+            facts.mounts.append(Mount(str(file.source), file.target, read_only=not is_writable))
+        for target, source, alias in _mountable(facts.files):
+            if can_mount(self.provider, source):
+                facts.mounts += (
+                    Mount(str(source), t, read_only=True) for t in (target, alias) if t
+                )
+
+    def after_plan(self, plan: Plan) -> None:
+        if not self.session.state.sync.paths:
+            self._fill_mounts(plan)
 
     def started(self, plan: Plan) -> None:
         if self.session.state.sync.paths:
@@ -71,14 +82,13 @@ class Files(Feature):
                         shell.run(f"chmod {permissions:o} {quote(path)}")
         self._install_as_root(wanted)
 
-    def _mount(self, wanted: Sequence[File]) -> Iterator[Mount]:
-        """Yield the mounts, and write the copies to the host's folders that those show."""
+    def _fill_mounts(self, plan: Plan) -> None:
+        """Make the shared folders on the host, and write the copies into them."""
         folders: dict[str, Path] = {}
-        for target, source, mode, permissions, *_ in wanted:
+        for target, source, mode, *_ in plan.files:
             if mode == "shared" and isinstance(source, Path):
                 with files.locked(source.parent):  # another session may be clearing that folder
                     folders[target] = files.private_dir(source)
-                yield Mount(str(source), target, read_only=not permissions & 0o200)
         if self.session.state.bind.has_private_git:
             folders[self.session.repo.main] = self.session.private_main
 
@@ -86,11 +96,12 @@ class Files(Feature):
             top = next((top for top in folders if path.startswith(f"{top}/")), None)
             return (files.private_dir(folders[top]), os.path.relpath(path, top)) if top else None
 
-        new = copies(wanted, lambda p: files.read_below(*at) if (at := on_host(p)) else None)
-        for target, source, alias in _mountable(wanted):
-            if can_mount(self.provider, source):
-                yield from (Mount(str(source), t, read_only=True) for t in (target, alias) if t)
-            elif on_host(target):
+        new = copies(plan.files, lambda p: files.read_below(*at) if (at := on_host(p)) else None)
+        mounted = {mount.target for mount in plan.mounts}
+        for target, source, _ in _mountable(plan.files):
+            if target in mounted:
+                continue
+            if on_host(target):
                 new += tree(target, source)
             else:
                 output.warn(

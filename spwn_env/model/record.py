@@ -169,6 +169,8 @@ class State(Struct):
     lost: str = ""  # what went with the last environment, for the agent
     container_env: dict[str, str] = {}  # those inside that a passed value's text refers to
     agents_home: str | None = None  # of their folders, if not the usual
+    # By agent, each program that the image lacks -> its source, and the file to run in that.
+    agent_programs: dict[str, dict[str, tuple[str, str]]] = {}
     missing_agents: dict[str, str] = {}  # one whose program could not be had -> why
     git_is_unchecked: bool = False  # until setup has run, and the hooks have been tried
     # What failed since the last start -> its cause and remedy: "setup", "services" or a step.

@@ -3,15 +3,21 @@
 import os
 import shutil
 
+import msgspec
 import pytest
 
+from spwn_env.features.access.feature import Access
 from spwn_env.features.agents import CLAUDE, login
 from spwn_env.features.agents.feature import Agents
 from spwn_env.features.files import Files
+from spwn_env.features.host_builds import HostBuilds
+from spwn_env.features.secrets import Secrets
+from spwn_env.features.setup_cache import BoundSetupCache
 from spwn_env.model.plan import Facts
 from spwn_env.model.record import Paths, Record, Request
 from spwn_env.model.repo import Repo
-from spwn_env.model.session import Session
+from spwn_env.model.session import BIN_INSIDE, Session
+from spwn_env.model.spec import Access as Grants
 from spwn_env.model.spec import Spec
 from spwn_env.model.system import Machine, System
 from spwn_env.planning import build_plan
@@ -40,8 +46,8 @@ def home(tmp_path, monkeypatch):
     return tmp_path
 
 
-def provider_of(home, *, uploaded):
-    session, spec = Session.named("one"), Spec(provider="local", sandbox=True)
+def provider_of(home, *, uploaded, **settings):
+    session, spec = Session.named("one"), Spec(provider="local", sandbox=True, **settings)
     session.folder.mkdir(parents=True, exist_ok=True)
     repo = Repo(str(home / "worktree"), "", "", str(home / "main"))
     session.record = Record(id="one", request=Request(""), created=1, repo=repo, spec=spec)
@@ -50,20 +56,50 @@ def provider_of(home, *, uploaded):
     return Here(session, spec)
 
 
+def plan_of(provider, features):
+    session = provider.session
+    facts = Facts(session.repo, provider.system(), session.paths)
+    for feature in features:
+        feature.gather(facts)
+    return build_plan(session.spec, facts)
+
+
 def deliver(home, *, uploaded=False):
     """Plan and start an environment. Returns the Plan, and where Claude's folder is here."""
     provider = provider_of(home, uploaded=uploaded)
-    session = provider.session
-    facts, features = Facts(session.repo, provider.system(), session.paths), (Agents, Files)
+    session, features = provider.session, [Agents(provider), Files(provider)]
     for feature in features:
-        feature(provider).gather(facts)
-    plan = build_plan(session.spec, facts)
+        feature.before_plan()
+    plan = plan_of(provider, features)
+    for feature in features:
+        feature.after_plan(plan)
     Files(provider).started(plan)
     return plan, home / "root/home/.claude" if uploaded else login.private_folder(session, CLAUDE)
 
 
 def mounts(plan):
     return {mount.target: (mount.source, mount.read_only) for mount in plan.mounts}
+
+
+@pytest.mark.parametrize("uploaded", [False, True])
+def test_gathering_the_facts_changes_no_file_and_no_state(home, monkeypatch, uploaded):
+    def everything():
+        stored = msgspec.json.encode(provider.session.record)
+        return stored, {path: path.lstat().st_mtime_ns for path in home.rglob("*")}
+
+    write(home, {".claude/settings.json": "{}", "bin/codex": "#!/bin/sh\n"})
+    (home / "bin/codex").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{home}/bin:/usr/bin:/bin")
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "a-key-that-stays-outside")
+    provider = provider_of(home, uploaded=uploaded, access=Grants(api_keys="proxy"))
+    provider.session.briefing.write_text("an earlier one")
+    kinds = Secrets, Agents, Access, Files, BoundSetupCache, HostBuilds
+    for kind in kinds:
+        kind(provider).before_plan()
+    before = everything()
+    plan = plan_of(provider, [kind(provider) for kind in kinds])
+    assert everything() == before
+    assert [file.target for file in plan.files if file.mode == "program"] == [f"{BIN_INSIDE}/codex"]
 
 
 def test_hooks_are_mounted_read_only_at_both_paths_and_links_are_followed(home):

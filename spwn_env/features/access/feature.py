@@ -12,7 +12,7 @@ from spwn_env.errors import UsageError
 from spwn_env.features import secrets
 from spwn_env.features.access.grant import COMMANDS, Grant, Inside
 from spwn_env.features.base import Feature
-from spwn_env.model.plan import Facts, Plan
+from spwn_env.model.plan import Plan
 from spwn_env.model.session import Session
 from spwn_env.model.system import System
 from spwn_env.providers import support
@@ -46,8 +46,12 @@ class Access(Feature):
                 f"this environment has no perl, so only declared ports get URLs. {_INSTALL}."
             )
 
-    def gather(self, facts: Facts) -> None:
-        self._is_for_setup = facts.for_setup
+    def before_plan(self) -> None:
+        if self._grants:
+            Inside(self.session).seed()
+
+    def after_plan(self, plan: Plan) -> None:
+        self._is_for_setup = plan.for_setup
 
     def started(self, plan: Plan) -> None:
         self.refresh()

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from spwn_env.config import secret_store
@@ -65,13 +66,18 @@ class Inside:
 
     def placeholder(self, *purpose: str) -> str:
         """Derive a secret that only this session knows, and that is the same each time."""
+        seed = self.seed()
+        return PLACEHOLDER + files.digest(seed, *purpose) + files.digest(*purpose, seed)
+
+    def seed(self) -> Path:
+        """Return the file that the placeholders come from, and make it if there is none."""
         seed = self._session.placeholder_seed
         if not seed.exists():
             files.write_atomically(draft := seed.with_suffix(f".{os.getpid()}"), os.urandom(32))
             with suppress(FileExistsError):
                 os.link(draft, seed)
             draft.unlink()
-        return PLACEHOLDER + files.digest(seed, *purpose) + files.digest(*purpose, seed)
+        return seed
 
     @property
     def sockets(self) -> str:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from shlex import join, quote
 
 from spwn_env.errors import SpwnEnvError
@@ -39,12 +40,27 @@ class Agents(Feature):
         is_taken = any(os.path.join(home, f".{agent.name}") in targets for agent in AGENTS)
         self.session.state.agents_home = _SPARE_HOME if is_taken else ""
 
+    def before_plan(self) -> None:
+        """Get the programs that the image lacks to run each agent."""
+        from spwn_env.features.agents import programs
+
+        state, system = self.session.state, self.provider.system()
+        login.share(self.session)  # a login that was made inside counts as one
+        state.agent_programs, state.missing_agents = {}, {}
+        for agent in agents_in_use():
+            if not state.sync.paths:  # in a bound worktree, it is made read-only only if it exists
+                files.private_dir(agent.host_folder)
+            try:
+                found = programs.lacking(agent, system, partial(can_mount, self.provider))
+            except SpwnEnvError as error:
+                state.missing_agents[agent.name] = str(error)
+            else:
+                state.agent_programs[agent.name] = {n: (str(p), e) for n, (p, e) in found.items()}
+
     def gather(self, facts: Facts) -> None:
         if facts.for_setup:
             return
         session, wrappers = self.session, []
-        session.state.missing_agents = {}
-        login.share(session)  # a login that was made inside counts as one
         self._collected, self._briefing = self._collect(), briefing.for_agent_inside(session)
         for given in self._collected:
             agent, folder = given.agent, given.folder
@@ -54,8 +70,10 @@ class Agents(Feature):
             wrappers += self._add_programs(facts, given)
             facts.files += given.entries(self._briefing)
         facts.command_env["SPWN_ENV_PATH_FIRST"] = ":".join(wrappers)
-        if not self._was_told(self._briefing):
-            session.briefing.unlink(missing_ok=True)  # a restart may or may not deliver this one
+
+    def after_plan(self, plan: Plan) -> None:
+        if not (plan.for_setup or self._was_told(self._briefing)):
+            self.session.briefing.unlink(missing_ok=True)  # a restart may not deliver this one
 
     def during_create(self) -> None:
         """Give the folders that have just been made their login and their markers."""
@@ -139,13 +157,11 @@ class Agents(Feature):
         """Add what the image lacks to run an agent. Returns the folder of its wrapper, if any."""
         from spwn_env.features.agents import programs
 
-        agent, inside, found = given.agent, {}, {}
-        try:
-            found = programs.lacking(agent, facts.system, partial(can_mount, self.provider))
-        except SpwnEnvError as error:
-            self.session.state.missing_agents[agent.name] = str(error)
+        agent, inside = given.agent, {}
+        found = self.session.state.agent_programs.get(agent.name, {})
         for name, (source, entry) in found.items():
-            new = program(self.provider, name, source, on_path=not entry and name == agent.name)
+            on_path = not entry and name == agent.name
+            new = program(self.provider, name, Path(source), on_path=on_path)
             inside[name] = os.path.join(new[0].target, entry).rstrip("/")
             facts.files += new
         if not (agent.start or any(entry for _, entry in found.values())):
