@@ -12,7 +12,7 @@ from typing import IO
 import msgspec
 
 from spwn_env.errors import SpwnEnvError
-from spwn_env.features.agents import AGENTS
+from spwn_env.features.agents import AGENTS, agents_in_use
 from spwn_env.features.base import Feature
 from spwn_env.features.settings_files import merged_file, relocate, with_footer
 from spwn_env.model.plan import Facts, File, Plan
@@ -41,6 +41,11 @@ done"""
 
 class Files(Feature):
     """Comes after the features that add to `Facts.files`."""
+
+    def before_plan(self) -> None:
+        """Make the agents' folders: one in a bound worktree is made read-only only if it exists."""
+        for agent in () if self.session.state.sync.paths else agents_in_use():
+            files.private_dir(agent.host_folder)
 
     def gather(self, facts: Facts) -> None:
         if self.session.state.sync.paths:

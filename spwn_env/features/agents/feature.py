@@ -48,8 +48,6 @@ class Agents(Feature):
         login.share(self.session)  # a login that was made inside counts as one
         state.agent_programs, state.missing_agents = {}, {}
         for agent in agents_in_use():
-            if not state.sync.paths:  # in a bound worktree, it is made read-only only if it exists
-                files.private_dir(agent.host_folder)
             try:
                 found = programs.lacking(agent, system, partial(can_mount, self.provider))
             except SpwnEnvError as error:
