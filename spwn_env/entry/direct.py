@@ -30,6 +30,7 @@ class DirectEntry(Entry):
             is_supervised="yes" if self._is_supervised else "",
             login_is_shared=login.shell_test(self.session) if isolates else ":",
             has_agent_folders="yes" if isolates else "",
+            keeps_credentials="" if isolates else "yes",
             **variables,
         )
 

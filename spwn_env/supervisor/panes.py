@@ -12,7 +12,15 @@ from pathlib import Path
 from typing import NoReturn
 
 # Loaded now, as is _REAP: a pane's command must be ended even once spwn-env has been removed.
-from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_exponential
+from tenacity import (
+    RetryError,
+    Retrying,
+    retry_if_exception_type,
+    retry_if_result,
+    stop_after_delay,
+    wait_exponential,
+    wait_fixed,
+)
 
 from spwn_env import scripts
 from spwn_env.config import secret_store
@@ -234,13 +242,14 @@ class SupervisedPanes(Task):
 
     def _why_ended(self) -> str:
         """Say what became of the environment, if it is known not to run."""
-        with suppress(*FAILURES):
-            # An engine calls a container running for a moment after its processes have ended.
-            deadline = time.monotonic() + _STOP_SECONDS
-            while (seen := self._provider.inspect()).status == "running":
-                if time.monotonic() > deadline:
-                    break
-                time.sleep(0.1)
+        # An engine calls a container running for a moment after its processes have ended.
+        retrying = Retrying(
+            retry=retry_if_result(lambda seen: seen.status == "running"),
+            wait=wait_fixed(0.1),
+            stop=stop_after_delay(_STOP_SECONDS),
+        )
+        with suppress(RetryError, *FAILURES):
+            seen = retrying(self._provider.inspect)
             if seen.status in ("stopped", "missing"):
                 return (
                     f"The command was cut off: its environment {seen.why or 'was stopped'}.\n"

@@ -32,7 +32,7 @@ def test_credentials_in_variables_are_used_in_order_and_hooks_stay_off(tmp_path,
 
 @pytest.mark.parametrize(
     ("first_line", "is_apart"),
-    [("", True), ("spwn_has_agent_folders=yes", True), ("spwn_has_agent_folders=", False)],
+    [("", True), ("spwn_keeps_credentials=", True), ("spwn_keeps_credentials=yes", False)],
     ids=["sync", "bind", "local"],
 )
 def test_a_launcher_keeps_a_panes_credentials_on_the_host(first_line, is_apart):

@@ -89,9 +89,9 @@ if [ "$spwn_mode$spwn_is_headless" = pipeyes ] && [ -t 0 ]; then exec </dev/null
 
 # spwn puts its GIT_CONFIG_* among a pane's first words. Those that can hold a credential stay on
 # the host, for `access.git`. A setting that means nothing takes their place, to keep the count right.
-# Only the plain local provider, which sets spwn_has_agent_folders to nothing, keeps them.
+# Only the plain local provider, which is the host, keeps them.
 spwn_withheld=' '
-[ -z "$spwn_is_headless" ] || [ -z "${spwn_has_agent_folders-yes}" ] || for spwn_word; do
+[ -z "$spwn_is_headless" ] || [ -n "${spwn_keeps_credentials-}" ] || for spwn_word; do
     case $spwn_word in env | */env) continue ;; GIT_CONFIG_KEY_*=*) ;; *=*) continue ;; *) break ;; esac
     spwn_name=${spwn_word%%=*}
     case ${spwn_word#*=} in [Cc][Rr][Ee][Dd]* | [Hh][Tt][Tt][Pp].* | [Uu][Rr][Ll].*)
