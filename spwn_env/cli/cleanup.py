@@ -24,7 +24,7 @@ from spwn_env.model.session import Session, all_sessions, loaded_sessions
 from spwn_env.providers import registry
 from spwn_env.providers.base import Leftover
 from spwn_env.util import files, output
-from spwn_env.workspaces.git import guard
+from spwn_env.workspaces.git import guard, hidden
 
 commands = Group()
 
@@ -180,7 +180,7 @@ def _installed() -> Iterator[Leftover]:
     for root in (*(Path(each) for each in sorted(roots) if os.path.isdir(each)), None):
         yield from installed.hooks(root)
     for repo in repos.values():
-        if _is_guarded(repo) or guard.hiding_files(repo) or repo.has_needless_ignore_rule():
+        if _is_guarded(repo) or hidden.notes(repo) or repo.has_needless_ignore_rule():
             yield Leftover(f"spwn-env's git settings in {repo.main}", partial(_clean, repo))
     for empty in transcripts.empty_folders([*repos, *(each.repo.worktree for each in known)]):
         yield Leftover(f"the empty folder {empty}", partial(files.remove_tree, empty))
@@ -191,7 +191,7 @@ def _clean(repo: Repo) -> bool:
     repo.drop_ignore_rule()
     common_dir = Path(repo.common_dir)
     guard.remove_unused(common_dir, list(common_dir.glob(f"worktrees/*/{GUARD}")))
-    for note in guard.hiding_files(repo):
+    for note in hidden.notes(repo):
         note.unlink()
     return not _is_guarded(repo)
 

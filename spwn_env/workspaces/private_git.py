@@ -30,7 +30,7 @@ from spwn_env.providers.base import Provider
 from spwn_env.transports.shell import ScriptFailed, Shell
 from spwn_env.util import files, process
 from spwn_env.util.git import Change, Content, Entry, Git, GitFailed, config_text, safe_environment
-from spwn_env.workspaces.git import guard, repository, settings
+from spwn_env.workspaces.git import repository, settings
 from spwn_env.workspaces.git.repository import Extras
 from spwn_env.workspaces.worktree import Edited, InTheWay, Worktree
 
@@ -361,7 +361,7 @@ def set_up(provider: Provider) -> None:
 
 def carry(provider: Provider, *, by_host: bool = False, last: bool = False) -> bool:
     """Carry git and the protected folders both ways, and return whether anything moved."""
-    from spwn_env.workspaces.git import submodules
+    from spwn_env.workspaces.git import hidden, submodules
     from spwn_env.workspaces.git.history import History, Inside
 
     assert provider.mounting
@@ -393,8 +393,8 @@ def carry(provider: Provider, *, by_host: bool = False, last: bool = False) -> b
                 moved = copies.run(history.review, by_host=by_host)
                 moved |= has_git and history.carry(copies.held, send=not last)
                 if has_git and not (moved or last):
-                    hidden = guard.Hidden(session.repo, history, session.post_notice)
-                    hidden.replace(_hidden_by(session, shell))
+                    hiding = hidden.Hidden(session.repo, history, session.post_notice)
+                    hiding.replace(_hidden_by(session, shell))
                 if not moved:
                     test.write(copies)
                 has_moved |= moved

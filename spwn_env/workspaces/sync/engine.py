@@ -18,7 +18,7 @@ from spwn_env.model.repo import Repo
 from spwn_env.transports.shell import Reply, ScriptFailed
 from spwn_env.util import files
 from spwn_env.util.git import Change, Git, GitFailed
-from spwn_env.workspaces.git.guard import Hidden, mark
+from spwn_env.workspaces.git.hidden import Hidden, mark
 from spwn_env.workspaces.git.history import History
 from spwn_env.workspaces.merge import Merge, looks_emptied
 from spwn_env.workspaces.sync import first, scope

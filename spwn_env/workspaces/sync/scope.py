@@ -17,7 +17,7 @@ from spwn_env.model.protected import is_in_worktree
 from spwn_env.model.repo import Repo
 from spwn_env.util import files, globs
 from spwn_env.util.git import GITLINK, SYMLINK, Change, Content, Git, GitFailed, split
-from spwn_env.workspaces.git import guard, submodules
+from spwn_env.workspaces.git import hidden, submodules
 from spwn_env.workspaces.worktree import DRAFT_PREFIX, subfolders
 
 _RULES = ".gitignore"
@@ -27,13 +27,13 @@ def ignore_rules(repo: Repo, config: Mapping[str, str]) -> bytes:
     """Read the user's ignore rules that are in no .gitignore."""
     # Claude's subagents work in /.claude/worktrees/. Their branches travel.
     ours = f"{DRAFT_PREFIX}*\n/.claude/worktrees/\n"
-    return os.fsencode("\n".join([*guard.users_rules(repo, config), ours]))
+    return os.fsencode("\n".join([*hidden.users_rules(repo, config), ours]))
 
 
 def write_rules(repo: Repo, store: Git, config: Mapping[str, str]) -> bytes:
     """Give the host's store the user's and the session's ignore rules, and return them."""
     path = store.git_dir / "info/exclude"
-    rules = os.fsencode(guard.sessions_rules(repo)) + ignore_rules(repo, config)
+    rules = os.fsencode(hidden.sessions_rules(repo)) + ignore_rules(repo, config)
     if not path.exists() or path.read_bytes() != rules:
         files.write_atomically(path, rules)
     return rules
