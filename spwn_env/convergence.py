@@ -64,8 +64,8 @@ def note_ready(environment: Environment) -> None:
     """Note that setup has worked. Only then does an old home folder come in: it would be in the
     way of a setup that expects none."""
     session, record = environment.session, environment.session.record
-    if not record.was_ready:
-        environment.restore_home()
+    if not record.was_ready and session.home_archive.exists() and environment.provider.home:
+        environment.provider.home.restore()
     if record.state.failures.pop("setup", None) or not record.was_ready:
         record.was_ready = True
         session.save()

@@ -200,10 +200,6 @@ class Environment:
             self.session.tell_panes("its session got a new environment, for a changed config")
             self.provider.home.save()
 
-    def restore_home(self) -> None:
-        if self.session.home_archive.exists() and self.provider.home:
-            self.provider.home.restore()
-
     def stop(self, *, if_idle: bool = False) -> None:
         if not self.provider.control:
             raise UsageError(

@@ -86,15 +86,13 @@ def run_on_host(session: Session, spec: Spec, repo: Repo) -> None:
         _run(session, step, step.commands, dict(os.environ), step.cwd or repo.worktree)
 
 
-def run_inside(
-    environment: Environment, step: Step, *, cwd: str | None = None, with_agents: bool = True
-) -> None:
+def run_inside(environment: Environment, step: Step, *, with_agents: bool) -> None:
     """Run a step through a launcher that panes cannot use yet."""
     session = environment.session
     files.write_atomically(session.step_launcher, environment.entry.launcher())
     # Panes work at the worktree's own path, and Poetry, for one, files its work by the path.
     roots = session.repo.worktree, session.spec.workspace_folder
-    cwd = session.paths.path_of(cwd or step.cwd or "", *roots)
+    cwd = session.paths.path_of(step.cwd or "", *roots)
     enter = ("/bin/sh", str(session.step_launcher), "--pipe", "--cwd", cwd, "--")
     values = scripts.exports(secrets.resolve(session, agents=with_agents))
     env = {**os.environ, "SPWN_ENV_STEP": "1", secrets.VARIABLE: values}

@@ -149,7 +149,7 @@ def accept(args: Namespace) -> None:
         print("Nothing is held.")
         return
 
-    worktree = Worktree.of(repo.worktree, session.folder, repo.git_config())
+    worktree = Worktree(repo.worktree, session.folder, repo.git_config())
     try:
         shown = [(c, worktree.read(c.path), _content(session, worktree, c)) for c in changes]
         for change, found, content in shown:

@@ -52,9 +52,8 @@ _ROUNDS = 6
 def entry_of(session: Session) -> Path:
     """Return the part of the session's git folder that has the worktree's HEAD and index."""
     repo = session.repo
-    return Path(
-        os.path.normpath(session.private_git / os.path.relpath(repo.git_dir, repo.common_dir))
-    )
+    entry = os.path.relpath(repo.git_dir, repo.common_dir)
+    return Path(os.path.normpath(session.private_git / entry))
 
 
 def make_empty(session: Session) -> None:
@@ -122,10 +121,8 @@ def _fill(session: Session, *, same_kernel: bool) -> None:
         host.refs[found.branch] = found.base
     layout = {"core.repositoryformatversion": ["0"], "core.bare": ["false"]}
     if (object_format := config.get("extensions.objectformat", "sha1")) != "sha1":
-        layout |= {
-            "core.repositoryformatversion": ["1"],
-            "extensions.objectformat": [object_format],
-        }
+        layout["core.repositoryformatversion"] = ["1"]
+        layout["extensions.objectformat"] = [object_format]
     if not same_kernel:  # a VM gives the files other inodes and owners than the index has
         layout |= {"core.checkstat": ["minimal"], "core.trustctime": ["false"]}
     refs = sorted((os.fsencode(ref), oid) for ref, oid in view.refs.items() if ref != DETACHED)
@@ -204,7 +201,7 @@ class PrivateFiles:
     def __init__(self, session: Session, config: Mapping[str, str]) -> None:
         self._session, self._config = session, config
         self._roots = (session.repo.worktree, str(session.private_files))
-        self._host, self._copy = (Worktree.of(r, session.folder, config) for r in self._roots)
+        self._host, self._copy = (Worktree(r, session.folder, config) for r in self._roots)
         self._path = session.private_files.with_suffix(".json")
         self._known = files.read_versioned(self._path, Copied, VERSION) or Copied()
         self._folders = session.state.bind.private_folders

@@ -38,16 +38,10 @@ class Found(NamedTuple):
 
 
 class Worktree:
-    def __init__(self, root: str, drafts: Path, object_format: str, ignores_case: bool) -> None:
-        self._root = root
-        self._drafts = drafts
-        self._object_format = object_format
-        self._ignores_case = ignores_case
-
-    @classmethod
-    def of(cls, root: str, drafts: Path, config: Mapping[str, str]) -> "Worktree":
-        object_format = config.get("extensions.objectformat", "sha1")
-        return cls(root, drafts, object_format, config.get("core.ignorecase") == "true")
+    def __init__(self, root: str, drafts: Path, config: Mapping[str, str]) -> None:
+        self._root, self._drafts = root, drafts
+        self._object_format = config.get("extensions.objectformat", "sha1")
+        self._ignores_case = config.get("core.ignorecase") == "true"
 
     def entry(self, path: str) -> Entry | None:
         """Return a path's mode and hash, or None if it is not a file or a link."""
@@ -58,7 +52,7 @@ class Worktree:
 
     def read(self, path: str) -> Found | None:
         try:
-            with self._parent(path, create=False) as (folder, name):
+            with self._parent(path) as (folder, name):
                 status = self._status(folder, name)
                 if status is None:
                     return None
@@ -78,7 +72,7 @@ class Worktree:
     def content(self, path: str, found: Found) -> Iterator[bytes]:
         """Yield a file's content, then raise Edited if it has changed since it was found."""
         try:
-            with self._parent(path, create=False) as (folder, name):
+            with self._parent(path) as (folder, name):
                 yield from _pieces(folder, name, found.entry.mode)
                 self._expect(folder, name, found)
         except FileNotFoundError:
@@ -97,11 +91,11 @@ class Worktree:
             self._write(folder, name, mode, content, replacing, beside)
 
     def delete(self, path: str, found: Found) -> None:
-        with self._parent(path, create=False) as (folder, name):
+        with self._parent(path) as (folder, name):
             self._expect(folder, name, found)
             os.unlink(name, dir_fd=folder)
         while path := os.path.dirname(path):
-            with self._parent(path, create=False) as (folder, name):
+            with self._parent(path) as (folder, name):
                 try:
                     os.rmdir(name, dir_fd=folder)
                 except OSError:
@@ -133,7 +127,9 @@ class Worktree:
             with suppress(OSError):
                 os.unlink(draft, dir_fd=folder)
 
-    def _parent(self, path: str, *, create: bool) -> AbstractContextManager[tuple[int, str]]:
+    def _parent(
+        self, path: str, *, create: bool = False
+    ) -> AbstractContextManager[tuple[int, str]]:
         return open_parent(self._root, path, create=create, look=self._status)
 
     def _status(self, folder: int, name: str) -> os.stat_result | None:

@@ -109,7 +109,7 @@ class History:
         return [*(look.view.tip for look in looks), *added, *list(self._here)[1:]]
 
     def worktree(self, root: str = "") -> Worktree:
-        return Worktree.of(root or self._repo.worktree, self.path.parent, self.config)
+        return Worktree(root or self._repo.worktree, self.path.parent, self.config)
 
     def review(self) -> Review:
         def links() -> list[str]:

@@ -3,8 +3,10 @@
 import hashlib
 import os
 import re
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from tempfile import NamedTemporaryFile, TemporaryFile
 from typing import IO
@@ -72,12 +74,9 @@ def _keep(content: IO[bytes], path: Path) -> None:
     """Store a file if its name is its hash: git-lfs does not check, and the store is shared."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with NamedTemporaryFile(dir=path.parents[3]) as draft:
-        digest = hashlib.sha256()
-        while chunk := content.read(1 << 20):
-            digest.update(chunk)
-            draft.write(chunk)
-        draft.flush()
-        if digest.hexdigest() == path.name:
+        shutil.copyfileobj(content, draft)
+        draft.seek(0)
+        if hashlib.file_digest(draft, "sha256").hexdigest() == path.name:
             os.chmod(draft.name, 0o644)
             with suppress(FileExistsError):
                 os.link(draft.name, path)
@@ -91,8 +90,6 @@ def _of_branches(git: Git, sizes: Mapping[str, int]) -> set[str]:
     asked = "".join(f"{oid}\n" for oid in tips.split() if oid not in own)
     pointers = re.findall(r"\noid sha256:(\w{64})\n", git("cat-file", "--batch", input=asked))
     names = {f"{oid[:2]}/{oid[2:4]}/{oid}" for oid in pointers} & sizes.keys()
-    chosen, total = set(), 0
-    for name in sorted(names, key=lambda name: (sizes[name], name)):
-        if (total := total + sizes[name]) <= MOST_BYTES:
-            chosen.add(name)
-    return chosen
+    ordered = sorted(names, key=lambda name: (sizes[name], name))
+    totals = accumulate(sizes[name] for name in ordered)
+    return {name for name, total in zip(ordered, totals, strict=True) if total <= MOST_BYTES}

@@ -115,12 +115,8 @@ class Repository:
             for ref in old.refs.keys() | new.refs.keys()
             if old.refs.get(ref) != new.refs.get(ref) and ref != DETACHED
         }
-        if (
-            index
-            or first
-            or last
-            or (old.head, old.tip, old.files) != (new.head, new.tip, new.files)
-        ):
+        is_head_moved = (old.head, old.tip, old.files) != (new.head, new.tip, new.files)
+        if index or first or last or is_head_moved:
             rows = [f"0 {null} 0\t{path}\n" for path in index]  # which also ends a conflict
             rows += [f"{entry}\t{path}\n" for path, each in index.items() for entry in each]
             listing = "".join(rows).encode()

@@ -64,8 +64,7 @@ def of_repo(repo: Repo, listed: Sequence[Setting], *, is_remote: bool) -> Settin
     # An identity may come from a conditional include, and another machine has one of its own.
     always = ("user.name", "user.email", "core.autocrlf")
     own = (s for s in listed if s.scope in ("local", "worktree") or s.key.startswith("filter."))
-    own_rest = _without_lfs(list(own))
-    settings = _carried(own_rest, is_foreign=is_remote)
+    settings = _carried(_without_lfs(list(own)), is_foreign=is_remote)
     settings |= {key: [value] for _, key, value in listed if key in always}
     settings.pop("core.hookspath", None)
     if hooks := find_hooks(repo, {key: value for _, key, value in listed}).hooks_path:

@@ -37,9 +37,8 @@ def checked_out(worktree: str) -> list[str]:
     """List the folders of the submodules that are checked out, at any depth."""
     if not os.path.isfile(listing := os.path.join(worktree, ".gitmodules")):
         return []
-    git = [process.require("git", "Install git."), "config", "--no-includes", "-z", "--file"]
-    asked = [*git, listing, "--get-regexp", r"^submodule\..*\.path$"]
-    rows = split(os.fsdecode(process.run(asked, timeout=10, cwd="/").stdout))
+    asked = ("--no-includes", "-z", "--file", listing, "--get-regexp", r"^submodule\..*\.path$")
+    rows = split(os.fsdecode(process.git("config", *asked, cwd="/").stdout))
     folders = [f for row in rows if find(worktree, f := row.partition("\n")[2])]
     return [
         *folders,
@@ -108,13 +107,9 @@ def share(repo: Repo, folder: str, module: Repo, name: str) -> bool:
     mains = find(repo.main, folder)
     if not (mains and mains.git_dir.startswith(f"{repo.common_dir}/modules/")):
         return False
-    tip = (
-        Git.of_user(module.git_dir, module.worktree, {})
-        .attempt("rev-parse", "HEAD")
-        .stdout.decode()
-    )
+    head = Git.of_user(module.git_dir, module.worktree, {}).attempt("rev-parse", "HEAD")
     git = Git.of_user(mains.git_dir, mains.worktree, {})
-    has_tip = ("cat-file", "-e", tip.strip())
+    has_tip = ("cat-file", "-e", head.stdout.decode().strip())
     if not git.succeeds(*has_tip):
         quietly = ("--no-tags", "--no-write-fetch-head", "--no-auto-gc", "--no-recurse-submodules")
         git.attempt("fetch", *quietly, module.git_dir, f"+HEAD:refs/remotes/{name}/submodule")
