@@ -127,7 +127,7 @@ class Git:
             env=self._env,
             timeout=_SECONDS,
         )
-        output.trace(f"git {args[0]}", time.monotonic() - started)
+        output.trace(f"git {_subcommand(args)}", time.monotonic() - started)
         return done
 
     def __call__(
@@ -137,7 +137,7 @@ class Git:
         done = self.attempt(*args, input=input, sink=sink)
         if done.returncode not in (0, ok):
             raise GitFailed(
-                f"`git {args[0]}` failed: {output.harmless(done.stderr).strip()}",
+                f"`git {_subcommand(args)}` failed: {output.harmless(done.stderr).strip()}",
                 "Fix that, then try again. Nothing is lost.",
             )
         return os.fsdecode(done.stdout or b"").removesuffix("\n")
@@ -176,7 +176,12 @@ class Git:
         return Entry(about[0].decode(), about[2].decode()) if about else None
 
     def changes(self, old: str, new: str) -> list[Change]:
-        return [] if old == new else parse_changes(self("diff-tree", "-r", "-z", old, new))
+        return [] if old == new else parse_changes(self.diff_tree("-z", old, new))
+
+    def diff_tree(self, *args: str, input: str = "") -> str:
+        """Compare trees. Git would first read the whole index, of which this needs nothing."""
+        no_index = self.with_index(f"{self.git_dir}/spwn-env-no-index")
+        return no_index("-c", "core.quotePath=true", "diff-tree", "-r", *args, input=input)
 
     def files(self, tree: str) -> dict[str, Entry]:
         rows = (row.partition("\t") for row in split(self("ls-tree", "-r", "-z", tree)))
@@ -203,6 +208,10 @@ class Git:
             env=self._env,
         ) as child:
             yield Blobs(child)
+
+
+def _subcommand(args: Sequence[str]) -> str:
+    return args[2] if args[0] == "-c" else args[0]
 
 
 class Blobs:

@@ -109,8 +109,8 @@ class Review:
         known = list(known)
         rows = git("rev-list", "--parents", "--stdin", input=revisions(asked, known)).splitlines()
         new = {row.split()[0] for row in rows}
-        diff = ("diff-tree", "--stdin", "-r", "-m", "-z", "--no-commit-id")
-        changes = set(parse_changes(git(*diff, input=revisions(new, ())))) if new else set()
+        diff = ("--stdin", "-m", "-z", "--no-commit-id")
+        changes = set(parse_changes(git.diff_tree(*diff, input=revisions(new, ())) if new else ""))
         if all(" " in row for row in rows) and not suspects(changes):
             return {}
         peeling = "".join(f"{oid}^{{commit}}\n" for oid in asked)

@@ -22,16 +22,8 @@ look() {
   case $own in */worktrees/*) common=$own/../.. ;; *) common=$own ;; esac
   [ ! -f "$own/spwn-env" ] && [ ! -f "$common/spwn-env" ] || echo ours
   if tip=$(in_repo rev-parse -q --verify HEAD); then echo "tip $tip"; fi
-  refs=$(in_repo for-each-ref --format='ref %(objectname) %(refname) %(symref) %(worktreepath)' \
-    refs/heads refs/tags refs/remotes refs/stash refs/left)
-  printf '%s\n' "$refs"
-  case $refs in *' refs/stash '*)
-    in_repo rev-list -g refs/stash | sed 's|^\(.\{8\}\).*|ref & refs/stash-\1  |' ;;
-  esac
-  staged=$(in_repo diff-index --cached --no-renames --ita-invisible-in-index \
-    --ignore-submodules=dirty "${tip:-$(in_repo hash-object -t tree /dev/null)}" --)
-  printf '%s\n' "$staged"
-  case $staged in *' U	'*) in_repo ls-files --unmerged | sed 's/^/stage /' ;; esac
+  # The pipe lets git read the index and the refs at the same time.
+  look_at_index | { look_at_refs; cat; }
   for name in "$own"/rebase-*/head-name; do
     [ ! -f "$name" ] || sed -n 's|^refs/heads/|rebasing &|p' "$name"
   done
@@ -40,6 +32,22 @@ look() {
     echo "file $name $(in_repo hash-object -w --no-filters "$own/$name")"
     case $name in *_HEAD) sed 's/^/merging /' "$own/$name" ;; esac
   done
+}
+
+look_at_refs() {
+  refs=$(in_repo for-each-ref --format='ref %(objectname) %(refname) %(symref) %(worktreepath)' \
+    refs/heads refs/tags refs/remotes refs/stash refs/left)
+  printf '%s\n' "$refs"
+  case $refs in *' refs/stash '*)
+    in_repo rev-list -g refs/stash | sed 's|^\(.\{8\}\).*|ref & refs/stash-\1  |' ;;
+  esac
+}
+
+look_at_index() {
+  staged=$(in_repo diff-index --cached --no-renames --ita-invisible-in-index \
+    --ignore-submodules=dirty "${tip:-$(in_repo hash-object -t tree /dev/null)}" --)
+  printf '%s\n' "$staged"
+  case $staged in *' U	'*) in_repo ls-files --unmerged | sed 's/^/stage /' ;; esac
 }
 
 # After `look`: what else the repository has, each on a line that starts with +.

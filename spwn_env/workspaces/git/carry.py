@@ -29,6 +29,7 @@ from spwn_env.workspaces.worktree import Worktree
 _HEADS, _TAGS = "refs/heads/", "refs/tags/"
 # history.sh gives these names to stashes and to what else has no place on the host.
 _ONLY_KEPT = ("refs/stash-", "refs/left/")
+_LARGE_PACK = 32 << 20  # bytes
 
 
 class Carry:
@@ -166,7 +167,9 @@ class Carry:
         with TemporaryFile(dir=self._git.git_dir) as pack:
             have = {*shared, self._known.host.tip} - {""}
             session.pack([*wanted, *(f"^{oid}" for oid in have)], pack)
-            self._git("unpack-objects", "-q", "--strict", input=pack)
+            # Compressing would take as long as the commit did, and `git gc` does it anyway.
+            level = f"core.looseCompression={0 if pack.tell() > _LARGE_PACK else 1}"
+            self._git("-c", level, "unpack-objects", "-q", "--strict", input=pack)
 
     def _undo_mixed_commit(self) -> None:
         """Take a commit off the host's branch if it was made from the files of a switch or a
@@ -371,9 +374,7 @@ class Carry:
         if old.tip == new.tip and old.staged == new.staged:
             return {}
         trees = (tip or self._git.empty_tree for tip in (old.tip, new.tip))
-        between = git_state.parse(
-            self._git("-c", "core.quotePath=true", "diff-tree", "-r", *trees).encode()
-        )
+        between = git_state.parse(self._git.diff_tree(*trees).encode())
         before = between.committed | look.committed | old.staged
         committed = look.committed | between.view.staged
         after = committed | new.staged

@@ -145,6 +145,11 @@ class History:
         """Read the host's repositories, and return whether they have changed."""
         self._links = None
         self._here = {folder: self._pair(folder).host.start_look()() for folder in self._there}
+        return self.host_differs
+
+    @property
+    def host_differs(self) -> bool:
+        """Whether the last look at the host's repositories is not what the last carry left."""
         known = self.state.repos
         return any(look.view != known.get(f, Carried()).host for f, look in self._here.items())
 

@@ -205,7 +205,8 @@ class Sync:
             self._hidden().replace(view.hidden)
         if send and not has_moved:
             return True
-        self.history.look_here()  # the session may have added an ignored file to git
+        if self.history.host_differs or not send:
+            self.history.look_here()  # the session may have added an ignored file to git
         return not self._update_scope(None)
 
     def _send_first_commits(self) -> list[str]:
