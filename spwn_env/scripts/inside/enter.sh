@@ -6,8 +6,9 @@
 spwn_run=${0%/*}/../run
 
 if [ "${SPWN_ENV_PANE-}" = "$1" ]; then
-    spwn_command=$(cat "$spwn_run/$1.command") && rm "$spwn_run/$1.command" || exit
-    eval "$spwn_command"
+    spwn_command=$spwn_run/$1.command
+    # shellcheck disable=SC1090
+    . "$spwn_command" && rm "$spwn_command" || exit
     # shellcheck disable=SC1091
     . "${0%/*}/inside.sh"
 fi
@@ -19,7 +20,7 @@ if [ -t 1 ]; then
 fi
 
 # sshd waits for all who hold the output, so a server left in the background would hang the caller.
-pipe=$spwn_run/$1.pipe
+pipe=$spwn_run/$1.pipe # until panes.sh's `forget`
 mkfifo "${pipe}1" "${pipe}2" || exit
 cat <"${pipe}1" &
 relays=$!
@@ -27,7 +28,6 @@ cat <"${pipe}2" >&2 &
 relays="$relays $!"
 # shellcheck disable=SC2094
 exec >"${pipe}1" 2>"${pipe}2" 7<"${pipe}1" 8<"${pipe}2"
-rm "${pipe}1" "${pipe}2"
 SPWN_ENV_PANE=$1 /bin/sh "$0" "$1" 7<&- 8<&-
 exec >/dev/null 2>&1
 

@@ -44,5 +44,5 @@ finish() {
 }
 
 forget() {
-    rm -f "$root/run/$1" "$root/run/$1".exit*
+    rm -f "$root/run/$1" "$root/run/$1".exit* "$root/run/$1".pipe?
 }
