@@ -10,6 +10,8 @@ from tests.support.pair import contents, git
 from tests.support.user import write
 from tests.unit.test_sync import make_pair  # noqa: F401
 
+pytestmark = pytest.mark.integration
+
 TRACKED = {".gitignore": ".env*\n*.key\nnode_modules/\ndata/\n", "config/app": ""}
 IGNORED = [".env", "api/.env", "config/a.key", "config/b.key", "data/x/1", "node_modules/p/.env"]
 

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.agent_hosts import installed, payload, project, start
 
+pytestmark = pytest.mark.integration
+
 SETTINGS = {"claude": ".claude", "paddock": ".claude", "wave": ".wave"}
 BAD = {
     "is empty": "",

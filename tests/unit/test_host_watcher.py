@@ -18,6 +18,8 @@ from spwn_env.workspaces.sync.scope import synced_folders
 from tests.support.lab import eventually
 from tests.support.user import write
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def work(tmp_path):
