@@ -49,6 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if chosen in ("up", "down", "revive", "remote") and "--all" not in words:
         disable_collector()
         atexit.register(skip_collection)
+        _import_msgspec()
     parser = build_parser([chosen] if chosen and known else list(COMMANDS))
     try:
         args = parser.parse_args(words)
@@ -69,6 +70,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         failure = explain(error)
         output.say(str(failure))
         return failure.exit_code
+
+
+def _import_msgspec() -> None:
+    """Keep msgspec from its optional import of typing_extensions, which takes a tenth of `up`."""
+    if "typing_extensions" not in sys.modules:
+        sys.modules["typing_extensions"] = None  # type: ignore[assignment]
+        import msgspec  # noqa: F401
+
+        del sys.modules["typing_extensions"]
 
 
 def build_parser(names: Sequence[str]) -> argparse.ArgumentParser:

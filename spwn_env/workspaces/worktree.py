@@ -4,7 +4,6 @@ Every path is walked a folder at a time, from the worktree's root, and no symlin
 """
 
 import errno
-import hashlib
 import os
 import stat
 import unicodedata
@@ -79,6 +78,8 @@ class Worktree:
             raise Edited from None
 
     def object_id(self, size: int, content: Content) -> str:
+        import hashlib  # which loads OpenSSL
+
         total = hashlib.new(self._object_format, b"blob %d\0" % size)
         for piece in content:
             total.update(piece)

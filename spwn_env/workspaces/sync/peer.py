@@ -2,9 +2,10 @@
 
 import os
 import re
-from dataclasses import dataclass, field
 from shlex import join
 from typing import IO
+
+import msgspec
 
 from spwn_env import scripts
 from spwn_env.errors import SpwnEnvError
@@ -14,12 +15,11 @@ from spwn_env.transports.shell import Reply, Shell
 from spwn_env.util.git import OID, PACK, Git, plain_environment
 
 
-@dataclass
-class View:
+class View(msgspec.Struct):
     identity: str = ""
     applied: str = ""
     tree: str = ""
-    hidden: list[str] = field(default_factory=list)  # rows of hidden.sh
+    hidden: list[str] = []  # rows of hidden.sh
 
 
 class Peer:
