@@ -102,7 +102,8 @@ def _started(environment: Environment, plan: Plan) -> Iterator[None]:
             part.during_create()
 
     with environment.provider.unfinished:
-        with threads.behind(during_create):
+        # At once, that thread would hold up each of the calls before the container's start.
+        with threads.behind(0.08, during_create):
             environment.provider.create(plan)
         with environment.entry.connected():
             environment.install()

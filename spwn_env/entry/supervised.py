@@ -3,7 +3,8 @@
 import os
 import socket
 import time
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from shlex import join, quote
 
 from spwn_env import scripts
@@ -17,6 +18,8 @@ from spwn_env.util import output
 
 
 class SupervisedEntry(Entry):
+    _exec_link: socket.socket | None = None  # of a new environment, for its supervisor
+
     def install(self) -> None:
         """Write env.sh last: with it there, the environment counts as made."""
         paths = self.session.paths
@@ -44,8 +47,11 @@ class SupervisedEntry(Entry):
     def during_create(self) -> None:
         supervisor_client.warm_up(self.session.folder)
 
-    def connected(self) -> AbstractContextManager[object]:
-        return self.provider.shell()
+    @contextmanager
+    def connected(self) -> Iterator[None]:
+        with self.provider.shell() as shell:
+            yield
+            self._exec_link = shell.hand_over()
 
     def resume(self) -> None:
         session = self.session
@@ -60,7 +66,9 @@ class SupervisedEntry(Entry):
         session.show_notices()
         if is_running:
             return
-        supervisor_client.start(session)
+        link, self._exec_link = self._exec_link, None
+        with link or nullcontext():
+            supervisor_client.start(session, link)
         deadline = time.monotonic() + 10
         for name, port in session.record.host_ports.items() if is_forwarded else ():
             while not _listens(port):

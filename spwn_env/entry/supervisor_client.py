@@ -23,7 +23,7 @@ READY = "ready"
 RELOAD = "reload"  # a file that the supervisor removes once it has read the record again
 _SECONDS = 60
 _INHERITED = ("LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH")  # what Python reads as it starts
-_spares: list[socket.socket] = []  # from `warm_up`, where there is no parent
+_spares: list[socket.socket] = []  # from `warm_up`: each leads to a Python that waits to be asked
 
 
 def is_outdated(session: Session) -> bool:
@@ -42,11 +42,12 @@ def is_running(session: Session) -> bool:
         return True
 
 
-def start(session: Session) -> None:
-    """Start the supervisor, and return once it has read the record and listens."""
+def start(session: Session, exec_link: socket.socket | None = None) -> None:
+    """Start the supervisor, and return once it has read the record and listens. `exec_link` is
+    from `Shell.hand_over`."""
     files.private_dir(session.panes_dir)
     if not is_running(session):
-        request(session.folder)
+        request(session.folder, exec_link)
 
 
 def reload(session: Session) -> None:
@@ -98,31 +99,31 @@ def code_version() -> str:
     return f"{__file__} {os.stat(__file__).st_mtime_ns}"
 
 
-def request(session_folder: Path) -> str:
+def request(session_folder: Path, exec_link: socket.socket | None = None) -> str:
     """Ask for a supervisor. Returns READY, or else what it has to say, if anything."""
     umask = os.umask(0o077)
     os.umask(umask)
     # Pipes and sockets alone carry this, for the variables may be secrets.
     message = marshal.dumps((os.fsencode(session_folder), dict(os.environb), umask))
-    if sys.platform == "linux":
-        with suppress(OSError), _call_parent(session_folder) as link:
-            if reply := _ask(link, message):  # there is none from a parent that was just leaving
-                return reply.strip()
-    with _spares.pop() if _spares else _call_new_python() as link:
-        return _ask(link, message).strip()
+    with suppress(OSError), _spares.pop() if _spares else _call(session_folder) as link:
+        if reply := _ask(link, message, exec_link):
+            return reply.strip()
+    with _call_new_python() as link:  # the parent was just leaving, or cannot be had
+        return _ask(link, message, exec_link).strip()
 
 
 def warm_up(session_folder: Path) -> None:
     """Start the Python that will answer a request which is soon to come."""
-    if sys.platform == "linux":
-        with suppress(OSError):
-            _call_parent(session_folder).close()
-    elif not _spares:
-        _spares.append(_call_new_python())
+    with suppress(OSError):
+        _spares[:] = _spares or [_call(session_folder)]
 
 
 def namespaces(pid: str) -> list[str]:
     return [os.readlink(f"/proc/{pid}/ns/{kind}") for kind in ("mnt", "net", "user")]
+
+
+def _call(session_folder: Path) -> socket.socket:
+    return _call_parent(session_folder) if sys.platform == "linux" else _call_new_python()
 
 
 def _call_new_python() -> socket.socket:
@@ -176,9 +177,10 @@ def _spawn(action: str, given: socket.socket, env: dict[str, str]) -> None:
     )
 
 
-def _ask(link: socket.socket, message: bytes) -> str:
+def _ask(link: socket.socket, message: bytes, exec_link: socket.socket | None) -> str:
     link.settimeout(_SECONDS)
-    link.sendall(message)
+    socket.send_fds(link, [message[:1]], [exec_link.fileno()] if exec_link else [])
+    link.sendall(message[1:])
     link.shutdown(socket.SHUT_WR)
     with link.makefile("rb") as reply:
         return os.fsdecode(reply.read())

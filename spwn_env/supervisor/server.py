@@ -40,13 +40,14 @@ from spwn_env.workspaces.sync.workspace import SyncWorkspace
 _LINGER_SECONDS = 600
 
 
-def tasks(environment: Environment) -> Iterator[Task]:
+def tasks(environment: Environment, exec_link: socket.socket | None = None) -> Iterator[Task]:
     workspace, provider = environment.workspace, environment.provider
     loop = SyncLoop(workspace)
     if not isinstance(workspace, SyncWorkspace):
         yield DirectPanes(provider, loop)
     elif workspace.has_own_git:
         connection = workspace.connected(inspects=True)
+        connection.spare_link = exec_link
         yield SupervisedPanes(provider, loop, connection)
         if provider.forwarding.command():
             yield PortForwarder(environment, connection)
@@ -76,9 +77,8 @@ def _be_parent(listener: socket.socket) -> None:
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     listener.settimeout(2)
+    _import_shared()
     with suppress(ChildProcessError):
-        _fork_next(listener)  # the first need not wait for what only others use
-        _import_shared()
         while True:
             _fork_next(listener)
     Path(os.environ["SPWN_ENV_SOCKET"]).unlink(missing_ok=True)
@@ -123,19 +123,23 @@ def _answer(link: socket.socket) -> NoReturn:
     gc.freeze()  # or the collector would write to every page that we share with the parent
     gc.enable()
     try:
+        start, handed, _, _ = socket.recv_fds(link, 1, 1)
+        exec_link = socket.socket(fileno=handed[0]) if handed else None
+        if exec_link:
+            exec_link.set_inheritable(False)
         with link.makefile("rb") as message:
-            folder, variables, umask = marshal.loads(message.read())
+            folder, variables, umask = marshal.loads(start + message.read())
         os.setsid()
         os.umask(umask)
         os.environb.clear()
         os.environb.update(variables)
         output.verbose = bool(os.environ.get("SPWN_ENV_VERBOSE"))
-        _serve(Session(Path(os.fsdecode(folder))), link)
+        _serve(Session(Path(os.fsdecode(folder))), link, exec_link)
     finally:
         os._exit(0)
 
 
-def _serve(session: Session, link: socket.socket) -> None:
+def _serve(session: Session, link: socket.socket, exec_link: socket.socket | None) -> None:
     """Be the session's supervisor, unless it has one, or `paused` holds the lock."""
 
     def reply(text: str) -> None:
@@ -148,7 +152,7 @@ def _serve(session: Session, link: socket.socket) -> None:
             return reply(READY if (folder / "bell").exists() else "")
         is_there = session.load() and session.record.spec  # or `down` held the lock
         environment = Environment(session) if is_there else None
-        if not (environment and (jobs := list(tasks(environment)))):
+        if not (environment and (jobs := list(tasks(environment, exec_link)))):
             return reply("")
         log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         os.dup2(log, 1)

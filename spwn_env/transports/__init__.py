@@ -2,6 +2,7 @@
 
 import os
 import select
+import socket
 import subprocess
 import time
 from abc import ABC, abstractmethod
@@ -28,6 +29,7 @@ class Stream(ABC):
 
     sources: list[int]
     sink: int
+    link: socket.socket | None = None  # if the stream is nothing but that
     complaints = b""  # the end of its error output
     closed = False
 
@@ -129,6 +131,10 @@ class Transport(ABC):
     def open(self, command: Sequence[str]) -> Stream:
         """Start `command` there. `connect` comes first."""
         return ProcessStream(self.argv(command), self.environment())
+
+    def adopt(self, link: socket.socket) -> "Stream | None":
+        """Return the stream whose `link` this was in another process."""
+        return None
 
     def login_seconds(self) -> float:
         """Return how long `argv` may spend on logging in."""

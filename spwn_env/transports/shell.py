@@ -3,6 +3,7 @@
 import io
 import os
 import select
+import socket
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -51,7 +52,14 @@ class Reply:
 class Shell:
     """Scripts run one after another, each under `set -e` in a subshell. Not for several threads."""
 
-    def __init__(self, transport: Transport, env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        env: Mapping[str, str] | None = None,
+        *,
+        link: socket.socket | None = None,
+    ) -> None:
+        """`link` is from another process's `hand_over`."""
         transport.connect()
         self.transport = transport
         self._mark = f"<{os.urandom(16).hex()}>".encode()
@@ -61,7 +69,7 @@ class Shell:
         self._stream = (
             ProcessStream(transport.argv(["sh"]), env, apart=True)
             if env
-            else transport.open(["sh"])
+            else (link and transport.adopt(link)) or transport.open(["sh"])
         )
         self._write(b"mark='%s'\n%s" % (self._mark, scripts.source("inside/serve.sh").encode()))
         # What comes before the mark is the noise of a login's rc files.
@@ -112,6 +120,13 @@ class Shell:
             'mv -f "$path.part" "$path"',
             content,
         )
+
+    def hand_over(self) -> socket.socket | None:
+        """Return the link, if it is a socket, for another process's Shell: a new exec is slow."""
+        if not (self._stream.link and self.alive):
+            return None
+        self._write(b"leave\n")
+        return self._stream.link.dup()
 
     def close(self) -> None:
         self._stream.close()

@@ -4,8 +4,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_HEAD_START = 0.08  # seconds
-
 
 @contextmanager
 def beside(task: Callable[[], object]) -> Iterator[None]:
@@ -30,13 +28,10 @@ def beside(task: Callable[[], object]) -> Iterator[None]:
 
 
 @contextmanager
-def behind(task: Callable[[], object]) -> Iterator[None]:
-    """Run `task` like `beside`, but give the block a head start.
-
-    A busy thread would hold up each of the block's calls before the long wait that `task` fills.
-    """
+def behind(seconds: float, task: Callable[[], object]) -> Iterator[None]:
+    """Run `task` like `beside`, but give the block a head start."""
     is_over = threading.Event()
-    with beside(lambda: (is_over.wait(_HEAD_START), task())):
+    with beside(lambda: (is_over.wait(seconds), task())):
         try:
             yield
         finally:

@@ -21,7 +21,8 @@ CONFIGS = {
         "services": {"compose": "compose.yaml"},
     },
 }
-HEAVY = "asyncio docker dotenv http.client paramiko requests rich shtab ssl tenacity urllib3 yaml"
+HEAVY = """asyncio docker dotenv hashlib http.client inspect paramiko requests rich shtab ssl
+    tenacity urllib3 yaml"""
 UNUSED = """providers.kubernetes providers.local providers.ssh providers.docker.build
     providers.docker.network providers.docker.cached_setup features.ports features.services
     features.allow_list features.setup_cache transports.ssh transports.kubectl
@@ -75,6 +76,22 @@ def test_a_cold_up_asks_what_the_golden_file_says(user, kind):
     names |= {f"PORT_{name}": port for name, port in session.record.host_ports.items()}
     text = re.sub(r"\n  --config\n.*\n  --host\n.*", "", text)
     golden.check(f"engine-{kind}", golden.normalise(text, names))
+
+
+def test_a_start_and_its_first_command_share_one_shell(user, spwn, image):
+    session = spwn.create(user.repo({"image": image}))
+
+    def shells():
+        rows = lab.docker("top", session.container, "-o", "pid,args").splitlines()
+        return {row.split()[0] for row in rows if row.split()[1:] == ["sh"]}
+
+    (first,) = shells()
+    session.run("true")
+    assert first in shells()
+
+    restarted = spwn.create(session.project)  # its supervisor is left with a dead link
+    lab.docker("restart", "--time=0", restarted.container)
+    assert restarted.sh("echo works") == "works"
 
 
 @pytest.mark.parametrize("workspace", ["bind", "sync"])

@@ -8,12 +8,12 @@ import socket
 import sys
 import threading
 
-asked, asked_beside = [], []  # apart, as the order between threads is luck
+threads = {}  # what each has asked. They are kept apart, as the order between them is luck.
 send = socket.socket.sendall
 
 
 def note(entry):
-    (asked if threading.current_thread() is threading.main_thread() else asked_beside).append(entry)
+    threads.setdefault(threading.current_thread(), []).append(entry)
 
 
 def note_request(link, data):
@@ -41,6 +41,9 @@ if __name__ == "__main__":
     modules = sorted(sys.modules)
     import json
 
+    asked = threads.pop(threading.main_thread(), [])
+    for entries in sorted(threads.values(), key=str):
+        asked += entries
     with open(sys.argv[1], "w") as report:
-        json.dump({"modules": modules, "asked": asked + asked_beside}, report)
+        json.dump({"modules": modules, "asked": asked}, report)
     sys.exit(code)

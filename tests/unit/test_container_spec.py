@@ -1,5 +1,7 @@
 """What a Plan makes of the session's container, and how that is put to an engine."""
 
+from contextlib import nullcontext
+
 import pytest
 from msgspec.structs import fields, replace
 
@@ -166,6 +168,7 @@ def test_create_needs_nothing_of_the_config_but_the_plan(tmp_path, monkeypatch, 
     session.state.engine.endpoint = Endpoint(f"unix://{tmp_path}/absent", str(tmp_path))
     provider = DockerProvider(session, Spec(workspace="sync"))
     assert provider.ssh is None
+    monkeypatch.setattr(provider, "shell", nullcontext)
     del provider.spec
 
     private = Mount("deps", "/repo/deps", kind="volume", private=True)

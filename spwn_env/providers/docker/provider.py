@@ -218,14 +218,15 @@ class DockerProvider(Provider):
             # An earlier config may have left a network or services, which are to be removed.
             had_network = session.state.engine.ports_work or session.state.engine.ports
             if plan.ports or plan.compose or plan.allow is not None or had_network:
-                self._run_with_network(main, new, plan)
+                stack.enter_context(self._run_with_network(main, new, plan))
             else:
                 self._run(main, new, plan)
+            if plan.copy:
+                empty = of_copy if is_empty and not plan.second_paths else []
+                # The exec goes first, because Docker locks a container while it unpacks into it.
+                with threads.behind(0.01, lambda: volumes.own_copy(engine, session, image, empty)):
+                    self.unfinished.enter_context(self.shell())  # which the features then share
         mounts.note_sources(session, plan.mounts)
-        if is_empty and not plan.second_paths:
-            volumes.own_empty_copy(engine, session, image, of_copy)
-        elif plan.copy:
-            volumes.own_copy(engine, session, image)
         if plan.ports and not (self.machine.is_local or self.ssh):
             flags = " ".join(f"-L {port}:127.0.0.1:{port}" for port in plan.ports.values())
             output.say(f"the ports are on Docker's machine; reach them with `ssh -N {flags} HOST`")
@@ -403,7 +404,9 @@ class DockerProvider(Provider):
         if loopback:
             loopback.close(plan)
 
-    def _run_with_network(self, main: Container, new: ContainerSpec, plan: Plan) -> None:
+    @contextmanager
+    def _run_with_network(self, main: Container, new: ContainerSpec, plan: Plan) -> Iterator[None]:
+        """Start the container. Its proxy and its relay go on starting during the block."""
         from spwn_env.providers.docker import network, services
 
         services.remove(main.engine, self.session, spare=plan.services)
@@ -421,7 +424,8 @@ class DockerProvider(Provider):
         try:
             with threads.beside(start_others):
                 self._run(main, new, plan)
-                network.connect(main, plan)
+                with threads.beside(lambda: network.connect(main, plan)):
+                    yield
         except SpwnEnvError as error:  # without its proxy, it must not look made
             if not isinstance(error, Unreachable):
                 main.remove()

@@ -1,7 +1,7 @@
 """Running commands in a container: by `docker exec` for a pane, and by HTTP for our own shells."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 
 from spwn_env.model.spec import Limits
@@ -31,10 +31,15 @@ class DockerTransport(Transport):
         return ["/usr/bin/env", "DOCKER_CLI_HINTS=false", "GOMAXPROCS=1", *docker, *inside]
 
     def open(self, command: Sequence[str]) -> Stream:
+        opened, inside = ExitStack(), [*self._wrapper, *command]
+        attached = self._target.attach(self._user, inside, _ANSWER_SECONDS, AttachStdin=True)
         try:
-            return _ExecStream(self._target, self._user, [*self._wrapper, *command])
+            return _ExecStream(opened.enter_context(attached)[1].link, opened.close)
         except EngineError as error:
             raise self.unreachable(error.cause) from None
+
+    def adopt(self, link: socket.socket) -> Stream:
+        return _ExecStream(link, link.close)
 
     def run_beside(self, script: str, *args: str) -> None:
         """Run a script in a helper, which sees this container's processes and has its own limit
@@ -50,23 +55,23 @@ class DockerTransport(Transport):
 class _ExecStream(Stream):
     """An exec on our own connection, because a `docker` process costs 6 MB while it waits."""
 
-    def __init__(self, target: Container, user: str, command: Sequence[str]) -> None:
-        self._open, self._unread = ExitStack(), bytearray()
-        attached = target.attach(user, command, _ANSWER_SECONDS, AttachStdin=True)
-        self._link = self._open.enter_context(attached)[1].link
-        self._link.setblocking(False)
-        self.sources, self.sink = [self._link.fileno()], self._link.fileno()
+    link: socket.socket
+
+    def __init__(self, link: socket.socket, close: Callable[[], None]) -> None:
+        self.link, self._close, self._unread = link, close, bytearray()
+        self.link.setblocking(False)
+        self.sources, self.sink = [self.link.fileno()], self.link.fileno()
 
     @property
     def alive(self) -> bool:
         try:
-            return bool(self._link.recv(1, socket.MSG_PEEK))
+            return bool(self.link.recv(1, socket.MSG_PEEK))
         except OSError as error:
             return isinstance(error, BlockingIOError)
 
     def read(self, source: int) -> bytes:
         try:
-            chunk = self._link.recv(CHUNK)
+            chunk = self.link.recv(CHUNK)
         except BlockingIOError:
             return b""
         except OSError:
@@ -85,7 +90,7 @@ class _ExecStream(Stream):
 
     def write(self, data: bytes | memoryview) -> int:
         try:
-            return self._link.send(data)
+            return self.link.send(data)
         except BlockingIOError:
             return 0
         except OSError:
@@ -93,4 +98,4 @@ class _ExecStream(Stream):
 
     def close(self) -> None:
         self.closed = True
-        self._open.close()
+        self._close()

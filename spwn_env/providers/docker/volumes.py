@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -135,15 +135,21 @@ def of_copy(
     return made
 
 
-def own_copy(engine: Engine, session: Session, image: Image) -> None:
-    """Give the user the copy's volumes. The session's own root may lack the privileges to."""
+def own_copy(engine: Engine, session: Session, image: Image, empty: Sequence[Mount] = ()) -> None:
+    """Give the user the copy's volumes. The session's own root may lack the privileges to.
+    If their mounts are known to be `empty`, no helper has to start."""
+    with suppress(EngineError):  # such as with --read-only
+        if empty:
+            path = f"/containers/{session.name}/archive?path=/&copyUIDGID=false"
+            engine.api("PUT", path, _owned_folders(image, empty))
+            return
     helper = ContainerSpec(image.tag, ["/bin/sh", "-c", _OWN, image.system.user])
     helper.mounts = [Mount(f"{session.name}-{role}", f"/{role}", kind="volume") for role in _ROLES]
     container.run_helper(engine, session, helper)
 
 
-def own_empty_copy(engine: Engine, session: Session, image: Image, empty: list[Mount]) -> None:
-    """Do as `own_copy` with no helper to start: the engine unpacks an archive of those folders."""
+def _owned_folders(image: Image, empty: Sequence[Mount]) -> bytes:
+    """Return an archive in which the mounts' folders are the user's."""
     import tarfile
 
     archive = b""
@@ -154,12 +160,7 @@ def own_empty_copy(engine: Engine, session: Session, image: Image, empty: list[M
             folder.uid, folder.gid = os.getuid(), os.getgid()
         archive += folder.tobuf()
     # Only the end mark follows: Podman leaves any padding unread, which resets the connection.
-    archive += bytes(2 * tarfile.BLOCKSIZE)
-    path = f"/containers/{session.name}/archive?path=/&copyUIDGID=false"
-    try:
-        engine.api("PUT", path, archive)
-    except EngineError:  # such as with --read-only
-        own_copy(engine, session, image)
+    return archive + bytes(2 * tarfile.BLOCKSIZE)
 
 
 def remove_unused(engine: Engine, session: Session) -> None:

@@ -3,6 +3,7 @@
 # A request is "KIND LINES BYTES", that many lines of script, and that many bytes of input.
 # The input of a `define` is its script, which is then read far more quickly.
 # Its reply is ".", the output, "MARK CODE", the error output, and MARK again.
+# After the line "leave", `sh` takes this text from the link's next user.
 # shellcheck disable=SC2154
 serve() {
   # A request that has arrived is finished, even if the link is cut meanwhile.
@@ -11,7 +12,7 @@ serve() {
   printf '%s' "$mark"
   while read -r kind lines bytes; do
     # Anything else is input that was left unread, when no process could be started to read it.
-    case $kind in define | run) ;; *) exit 1 ;; esac
+    case $kind in define | run) ;; leave) return ;; *) exit 1 ;; esac
     script=
     while [ "$lines" -gt 0 ]; do
       IFS= read -r line || exit
@@ -36,6 +37,7 @@ serve() {
     fi
     printf '%s%s %s%s' "$mark" "$?" "$errors" "$mark"
   done
+  exit
 }
 
 attempt() {
@@ -44,4 +46,4 @@ attempt() {
   eval "$script"
 }
 
-serve; exit
+serve

@@ -2,6 +2,7 @@
 
 import math
 import re
+import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -70,6 +71,7 @@ class Connection:
         self._has_files = False  # whether the last sync, even if it failed, brought the files home
         self._scanned = -math.inf
         self.connections = 0
+        self.spare_link: socket.socket | None = None  # from `Shell.hand_over`
 
     def __enter__(self) -> "Connection":
         return self
@@ -216,7 +218,7 @@ class Connection:
             raise Gone
         if self._inspects:
             secrets.share(provider)
-        shell = self._lent or self._closing.enter_context(Shell(provider.transport))
+        shell = self._lent or self._closing.enter_context(self._new_shell())
         self._lent = None
         values = {"root": paths.root, "prefix": session.token_prefix}
         values["watchdog"] = scripts.source("inside/watchdog.sh")
@@ -237,6 +239,13 @@ class Connection:
         self._open = _Open(shell, sync, AgentSync(session, paths, shell))
         self.connections += 1
         return self._open
+
+    def _new_shell(self) -> Shell:
+        link, self.spare_link = self.spare_link, None
+        with suppress(Unreachable):  # the environment has been restarted since
+            if link:
+                return Shell(self._provider.transport, link=link)
+        return Shell(self._provider.transport)
 
     def _close(self) -> None:
         self._open = None
