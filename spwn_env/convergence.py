@@ -74,11 +74,10 @@ def note_ready(environment: Environment) -> None:
 
 def report_loss(environment: Environment) -> None:
     """Tell the user what went with a lost environment, and keep that for the agent's briefing."""
-    storage, gone = environment.provider.storage, []
+    gone = []
     if environment.support.has_container:
         gone += ["the home folder", "/tmp", "whatever was installed after setup"]
-    if environment.session.state.sync.paths and not (storage and storage.has_copy()):
-        gone += ["the worktree's ignored files", "edits and commits that were not synced"]
+    gone += environment.workspace.losses()
     if gone:
         text = f"Gone with it are its running programs, {', '.join(gone[:-1])} and {gone[-1]}."
         environment.session.state.lost = f"It was lost on {time.strftime('%F at %R')}. {text}"

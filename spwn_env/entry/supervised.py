@@ -80,7 +80,8 @@ class SupervisedEntry(Entry):
 
 
 def _installing(texts: dict[str, str]) -> str:
-    """Return shell text that replaces each file at once, and env.sh last, with few processes."""
+    """Return shell text that replaces each file at once, and env.sh last, with few processes.
+    The stub of a grant that was taken away goes, as it would hide the image's program."""
     folders: dict[str, list[str]] = {}
     for name in texts:
         folders.setdefault(os.path.dirname(name), []).append(quote(f"new/{name}"))
@@ -88,6 +89,7 @@ def _installing(texts: dict[str, str]) -> str:
     made = (f'"$root/scripts/"{quote(new + name)}' for name in folders for new in ("", "new/"))
     lines = [f'mkdir -p "$root/run" "$root/scripts/new" {" ".join(made)}; cd "$root/scripts"']
     lines += (f"printf %s {quote(text)} >{quote(f'new/{name}')}" for name, text in texts.items())
+    lines.append('for stub in bin/*; do [ ! -e "$stub" ] || [ -e "new/$stub" ] || rm "$stub"; done')
     lines += ["chmod 700 new/*/*"] if folders else []
     lines += (f"mv -f {' '.join(names)} {quote(folder)}" for folder, names in folders.items())
     return "\n".join([*lines, f"mv -f {' '.join(plain)} ."])

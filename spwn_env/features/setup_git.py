@@ -4,7 +4,6 @@ import os
 from shlex import join, quote
 
 from spwn_env import scripts
-from spwn_env.providers import support
 from spwn_env.providers.base import Provider
 from spwn_env.util import output
 
@@ -13,10 +12,9 @@ def run(provider: Provider, action: str) -> str:
     """Run an action of scripts/inside/setup-git.sh, and only warn if it fails."""
     from spwn_env.transports.shell import ScriptFailed
 
-    repo, is_synced = provider.session.repo, support.of(provider.spec).workspace == "sync"
-    folder = f"{repo.worktree}/.git" if is_synced else repo.common_dir
+    repo, script = provider.session.repo, scripts.source("inside/setup-git.sh")
     try:
-        return sh(provider, scripts.source("inside/setup-git.sh"), action, folder, repo.worktree)
+        return sh(provider, script, action, repo.common_dir, repo.worktree)
     except ScriptFailed as error:
         output.warn(f"Git hooks and settings that setup made may be missing. {error.cause}")
         return ""

@@ -240,9 +240,12 @@ class Session:
 
     def install_scripts(self, texts: Mapping[str, str]) -> None:
         """Write files, by name, where a command that shares our folders starts from.
-        Those in a subfolder are programs."""
+        Those in a subfolder are programs, and the stubs of grants that were taken away go."""
         for folder in (self.scripts_dir, self.run_dir, self.panes_dir):
             files.private_dir(folder)
+        for stub in self.scripts_dir.glob("bin/*"):
+            if f"bin/{stub.name}" not in texts:
+                stub.unlink()
         for name, text in texts.items():
             path, is_program = self.scripts_dir / name, "/" in name
             if is_program:

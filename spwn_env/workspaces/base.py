@@ -63,6 +63,10 @@ class Workspace(Feature, ABC):
     def has_own_git(self) -> bool:
         """Whether the session has a git folder apart from the host's, and so anything to sync."""
 
+    def losses(self) -> list[str]:
+        """Name what of the worktree has gone with a lost environment."""
+        return []
+
     def pack_ignored_files(self) -> None:
         """Put the ignored files that would go with the environment in its home folder."""
 

@@ -1,7 +1,6 @@
 """Giving an environment its end of the grants: stubs, variables, git config and a briefing."""
 
-import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from shlex import join, quote
 
@@ -59,21 +58,6 @@ class Access(Feature):
     def refresh(self) -> None:
         if names := tuple(name for grant in self._grants for name in grant.host_names()):
             secrets.remember(self.session, replace(self.spec, host_names=names))
-
-    def reconfigure(self, keys: Collection[str]) -> None:
-        """Delete the stubs of a grant that was taken away: they would hide the image's programs."""
-        folder = Inside(self.session).file("bin")
-        if not any(key.startswith("access.") for key in keys):
-            return
-        wanted = {name.removeprefix("bin/") for name in self.inside_files()}
-        if not self.session.state.sync.paths:
-            for path in self.session.scripts_dir.glob("bin/*"):
-                if path.name not in wanted:
-                    path.unlink()
-            return
-        with self.provider.shell() as shell:
-            names = set(os.fsdecode(shell.run(f"ls {quote(folder)} || :")).split()) - wanted
-            shell.run(join(["rm", "-f", "--", *(f"{folder}/{name}" for name in names)]))
 
     def inside_files(self) -> dict[str, str]:
         """Return the stubs, but none for a cached setup, whose files all sessions will share."""

@@ -7,6 +7,7 @@
 # `before` precedes a cached setup, and `watch` any other step.
 set -e
 common=$2 worktree=$3 notes=/var/tmp/.spwn-env-setup-git
+[ ! -d "$worktree/.git" ] || common=$worktree/.git # a copy has a git folder of its own
 [ -w /var/tmp ] || notes=${notes#/var} # /tmp is the second choice, as it is often a mount
 command -v git >/dev/null || exit 0
 

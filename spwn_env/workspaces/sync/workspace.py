@@ -123,6 +123,11 @@ class SyncWorkspace(Workspace):
     def has_own_git(self) -> bool:
         return self.session.state.sync.paths is not None
 
+    def losses(self) -> list[str]:
+        if not self.has_own_git or self._storage.has_copy():
+            return []
+        return ["the worktree's ignored files", "edits and commits that were not synced"]
+
     def pack_ignored_files(self) -> None:
         paths = self.session.paths
         outputs = self.spec.cache.outputs if self.spec.cache else ()  # setup makes these again
