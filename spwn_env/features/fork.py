@@ -8,7 +8,7 @@ from shlex import quote
 from subprocess import TimeoutExpired
 
 from spwn_env.errors import FAILURES, CopyFailed, SpwnEnvError, Unreachable, explain
-from spwn_env.features import setup_git
+from spwn_env.features import setup_git, tool_files
 from spwn_env.model import setup_files
 from spwn_env.model.copies import IgnoredFiles
 from spwn_env.model.plan import Plan
@@ -52,7 +52,9 @@ class Fork:
             session.state.snapshot.former_worktrees = list(former)[:_MOST_FORMER_PATHS]
             session.state.snapshot.rows_key = parent.state.snapshot.rows_key
             modules = self._submodules = copy_submodules(parent.repo, session.repo)
-            self._ignored = IgnoredFiles(parent.repo, session.repo, self._ignore_rules, modules)
+            of_tools = "\n".join([*tool_files.ignore_rules(session.repo, self._spec), ""])
+            files.write_atomically(session.fork_rules, os.fsencode(of_tools) + self._ignore_rules)
+            self._ignored = IgnoredFiles(parent.repo, session.repo, session.fork_rules, modules)
             snapshots.fork(parent, self._ignored, with_container=is_alike)
             session.record.done += self._steps_done() if is_alike else ()
         return True

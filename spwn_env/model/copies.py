@@ -162,12 +162,11 @@ def _copy(repo: Repo, names: Iterable[str]) -> None:
 class IgnoredFiles:
     """Chooses which of a parent's ignored files its fork gets, and makes room for them."""
 
-    def __init__(
-        self, parent: Repo, fork: Repo, users_rules: bytes, submodules: dict[str, Repo]
-    ) -> None:
-        """`submodules` are the parent's, by folder."""
+    def __init__(self, parent: Repo, fork: Repo, rules: Path, submodules: dict[str, Repo]) -> None:
+        """`rules` has the ignore rules that are in no .gitignore. `submodules` are the parent's,
+        by folder."""
         self._repos = {"": parent} | {f"{folder}/": each for folder, each in submodules.items()}
-        self._parent, self._fork, self._users_rules = parent, fork, users_rules
+        self._parent, self._fork, self._rules = parent, fork, rules
         # On the same disk, and it goes when the worktree does.
         self.aside = Path(fork.git_dir, "spwn-env-replaced")
         self._chosen: dict[tuple[str, ...], list[str]] = {}
@@ -175,14 +174,15 @@ class IgnoredFiles:
 
     def on_host(self) -> list[str]:
         """List the ignored files to copy from the parent's worktree on the host."""
-        listed = ((top, setup_files.listed(repo, *_FLAGS)) for top, repo in self._repos.items())
+        flags = *_FLAGS, f"--exclude-from={self._rules}"
+        listed = ((top, setup_files.listed(repo, *flags)) for top, repo in self._repos.items())
         return self._choose([top + name for top, names in listed for name in names])
 
     def in_copy(self, run: Callable[[str], bytes], folder: str) -> list[str]:
         """List the ignored files to copy from a synced copy, where `run` runs shell text."""
         ours = "git --git-dir=.git --work-tree=. -c core.fsmonitor="
         listing = f"{ours} ls-files -z {join(_FLAGS)} --exclude-from=/dev/shm/rules"
-        run(f"printf %s {quote(os.fsdecode(self._users_rules))} >/dev/shm/rules")
+        run(f"printf %s {quote(os.fsdecode(self._rules.read_bytes()))} >/dev/shm/rules")
         names: list[str] = []
         for top in self._repos:
             printed = run(f"cd {quote(f'{folder}/{top}')}; [ ! -e .git ] || {listing}")
@@ -193,7 +193,8 @@ class IgnoredFiles:
         """Keep the outermost of the parent's names that the fork ignores too. Its rules may
         differ, and the host would commit whatever they do not cover."""
         if (key := tuple(listed)) not in self._chosen:
-            forks_git = git.Git.of_user(self._fork.git_dir, self._fork.worktree, {})
+            with_rules = git.without_hooks({}, {"core.excludesFile": str(self._rules)})
+            forks_git = git.Git(self._fork.git_dir, self._fork.worktree, **with_rules)
             ignored = set(forks_git.ignored(listed))
             # A virtualenv, for one, brings its own rule.
             ruled = {n.removesuffix(".gitignore") for n in listed if n.endswith("/.gitignore")}

@@ -134,12 +134,13 @@ def test_a_fork_has_its_parents_things_and_its_own_identity(target):
     parent.sh(
         """echo tool >/tmp/tool; echo home >~/note; echo key >'a "b".local'; echo own >~/.claude/own
         mkdir -p built/deep .venv; echo "$PWD" >built/deep/path; echo '*' >.venv/.gitignore
+        mkdir node_modules; echo package >node_modules/in-no-gitignore
         echo unsaved.txt >>.gitignore; echo secret >unsaved.txt"""
     )
     fork = parent.fork(env={"TOKEN": "0f-the-fork"} | VERBOSE)
     assert "was paused" not in fork.created.output, "nothing changed during the copy"
-    show = """cat /tmp/tool ~/note ~/setup 'a "b".local' .venv/.gitignore"""
-    assert fork.sh(show).split() == ["tool", "home", "once", "key", "*"]
+    show = """cat /tmp/tool ~/note ~/setup 'a "b".local' .venv/.gitignore node_modules/*"""
+    assert fork.sh(show).split() == ["tool", "home", "once", "key", "*", "package"]
     assert fork.sh("git status --porcelain; ls unsaved.txt ~/.claude/own 2>/dev/null; :") == ""
     assert fork.sh("echo $SPWN_ENV_SESSION $TOKEN") == f"{fork.id} 0f-the-fork"
     (own,) = containers(fork)
@@ -161,7 +162,7 @@ def test_a_fork_has_its_parents_things_and_its_own_identity(target):
     user.spwn_env("stop", grandchild.id)
     assert statuses(grandchild) == {"exited"}
     assert grandchild.sh(f"{show} new.local").split() == [
-        *("tool", "fork", "once", "key", "*", "changed")
+        *("tool", "fork", "once", "key", "*", "package", "changed")
     ]
     grandchild.delete()
     assert (len(made), snapshots(user), on_engine(made), user.leftovers()) == (2, [], [], [])
@@ -235,9 +236,10 @@ def test_a_database_under_load_is_forked_whole_and_setups_rows_are_cached(
 def test_a_synced_setup_is_cached_with_its_rows_and_its_git_settings(user, spwn):
     repo = with_database(user)
     first, second = spwn.create(repo), spwn.create(repo)
-    show = "cat ~/ran deps/ran apps/*/built/path; git config a.b"
+    show = "cat ~/ran deps/ran; git config a.b"
     assert "came from the cache" in second.created.output
     assert second.sh(show) == first.sh(show)
+    assert second.sh("cat apps/*/built/path") == str(second.worktree)
     assert [sql(each, CHECK) for each in (first, second)] == ["||100000|0"] * 2
     second.sh('echo own >"$(cat apps/a/built/path)/deps/own"')
     user.spwn_env("up", "--rebuild", cwd=second.worktree)
