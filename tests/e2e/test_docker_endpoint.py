@@ -46,6 +46,7 @@ def test_the_api_makes_the_container_that_the_docker_command_would(user, image):
         config, host = found["Config"], found["HostConfig"]
         del config["Hostname"], config["Labels"]["spwn-env.record"]
         config["Env"].sort()
+        host["CapDrop"] = [name.removeprefix("CAP_") for name in host["CapDrop"]]
         # The command spells out these defaults.
         idle = ("MemorySwappiness", "RestartPolicy", "ConsoleSize")
         settings = {k: v for k, v in (config | host).items() if v and k not in idle}

@@ -131,7 +131,7 @@ def test_a_worktree_that_was_made_again_is_healed(user, spwn, repo, workspace, c
 def test_a_full_disk_is_named(user, repo):
     if not user.which("bwrap"):
         lab.missing("bubblewrap, which makes the small disk, is not installed")
-    user.state.mkdir(parents=True)
+    user.state.mkdir(parents=True, exist_ok=True)
     small = ["bwrap", "--dev-bind", "/", "/", "--size", "8192", "--tmpfs", user.state]
     failed = user.run(*small, "spwn-env", "up", cwd=repo, check=False)
     assert (failed.returncode, "The disk is full" in failed.stderr) == (1, True)

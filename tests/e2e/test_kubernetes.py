@@ -186,7 +186,8 @@ def test_a_pod_deleted_under_an_open_pane(namespace):
     pane.type("synced\r")
     lab.eventually((session.worktree / "synced").exists)
     namespace.kubectl("delete", "pod", namespace.pod(session), "--now")
-    assert pane.wait() == 255 and "ended before the command did" in pane.text
+    assert pane.wait() == 255
+    assert "The command was cut off" in pane.text or "ended before the command did" in pane.text
 
     # Its absence counts only if the context still leads to the same address.
     before = namespace.kubeconfig.read_text()

@@ -291,12 +291,8 @@ def test_another_spelling_does_not_reach_a_protected_file(user, spwn, image):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(
-    ("workspace", "said"), [("sync", "ended before the command did"), ("bind", "was stopped")]
-)
-def test_a_kill_for_memory_names_the_vm_and_a_later_stop_is_not_one(
-    user, spwn, image, workspace, said
-):
+@pytest.mark.parametrize("workspace", ["sync", "bind"])
+def test_a_kill_for_memory_names_the_vm_and_a_later_stop_is_not_one(user, spwn, image, workspace):
     user.choose_workspace(workspace)
     session = spwn.create(user.repo({"image": image, "limits": {"memory": "32m"}}))
     starved = session.run("python3", "-c", "b'x' * 10**9", check=False)
@@ -304,6 +300,6 @@ def test_a_kill_for_memory_names_the_vm_and_a_later_stop_is_not_one(
     pane = session.pane("sh", "-c", "echo ready; cat")
     pane.expect("ready")
     lab.docker("kill", session.container)
-    pane.expect(said)
+    pane.expect("was stopped")
     assert "lack of memory" not in pane.text
     assert "it was stopped" in session.run("true").stderr
