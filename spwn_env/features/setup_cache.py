@@ -84,7 +84,6 @@ class SetupCache(Feature, ABC):
         of_services = [self._services()] if spec.service_models else []
         found = registries.of(session, self.spec)
         of_host = [found.bundle, found.exports] if found.script or found.exports else []
-        of_host += ["pnpm's store is at home"] * ("pnpm" in repr(commands))  # unlike in older ones
         parts = [commands, variables, setting, where, *of_services, *of_host]
         described = msgspec.json.encode(parts, order="sorted")
         session.record.fingerprints |= (inputs := self.fingerprints())

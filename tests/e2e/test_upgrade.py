@@ -94,18 +94,19 @@ def test_a_fork_keeps_its_container_and_its_cached_setup(new_user, image):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("sets_git", [False, True])
-def test_a_stored_snapshot_is_used_unless_it_has_changes_to_git(new_user, image, sets_git):
+def test_a_stored_snapshot_serves_its_session_and_a_new_image_gets_its_own(new_user, image):
     user, spwn = new_user, Spwn(new_user)
     user.choose_workspace("bind")
-    run = "date +%N >deps/made" + "; git config a.b c" * sets_git
+    run = "date +%N >deps/made; git config a.b c"
     setup = {"run": run, "inputs": ["lock"], "outputs": ["deps"]}
     with release.installed(user, "3abe573"):
         repo = user.repo({"image": image, "setup": setup}, {".gitignore": "deps\n", "lock": "1"})
         made = (old := spwn.create(repo)).sh("cat deps/made")
     new = spwn.create(repo)
-    assert (new.sh("cat deps/made") != made) == sets_git
-    assert (new.sh("git config a.b || :"), old.sh("cat deps/made")) == ("c" * sets_git, made)
+    assert new.sh("cat deps/made") != made  # this release adds more to an image
+    user.spwn_env("gc")
+    user.spwn_env("stop", old.id)
+    assert (new.sh("git config a.b"), old.sh("cat deps/made")) == ("c", made)
     for session in (old, new):
         session.delete()
     user.spwn_env("gc")

@@ -168,15 +168,13 @@ class DockerSnapshots:
         return self._session.state.engine.image
 
     def _is_usable(self, snapshot: Snapshot, about: About, has_data: bool) -> bool:
-        """Check for pruned volumes, which would come back empty. Earlier releases kept setup's
-        changes to git in a folder, where we no longer look."""
+        """Check for pruned volumes, which would come back empty."""
         keys = [_OUTPUTS] if about.synced_at else []
         if self._session.spec.service_models and not has_data:
             if about.rows is None:
                 return False
             keys += about.rows
-        has_volumes = all(self._engine.api("GET", f"/volumes/{snapshot.volume(k)}") for k in keys)
-        return has_volumes and not (snapshot.folder / "git").exists()
+        return all(self._engine.api("GET", f"/volumes/{snapshot.volume(k)}") for k in keys)
 
     def _file_with_a_secret(self, outputs: Sequence[str], secrets: Sequence[str]) -> str | None:
         if not secrets:
