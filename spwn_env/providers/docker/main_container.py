@@ -69,11 +69,11 @@ def record_label(session: Session) -> dict[str, str]:
     return {RECORD_LABEL: label} if len(label) < 60_000 else {}  # Docker's longest line
 
 
-def release(main: Container, plan: Plan) -> None:
+def release(main: Container, plan: Plan, *, held: bool) -> None:
     """Let the container's own command start, and warn if it fails at once."""
     if not plan.main_command:
         return
-    if plan.copy:
+    if held:
         main.sh(plan.system.user, ': >"$1"', _release_file(plan))
     if not plan.main_command.is_overridden:
         time.sleep(_TIME_TO_FAIL)
