@@ -265,7 +265,7 @@ def _successor(session: Session, request: Request, spec: Spec) -> Record:
     if location(session.spec) == location(spec):
         new.state.engine, new.ports = old.state.engine.pinned(), old.ports
         if [support.of(each).workspace for each in (session.spec, spec)] == ["bind", "sync"]:
-            from spwn_env.features.leaving_bind import stashes
+            from spwn_env.workspaces.leaving_bind import stashes
 
             new.state.sync.left_bind, new.state.sync.stashes = True, stashes(session)
     return new

@@ -113,14 +113,14 @@ def _started(environment: Environment, plan: Plan) -> Iterator[None]:
 
 def _copy_parent(environment: Environment) -> "Fork | None":
     """Start to copy a fork's parent. None if the session gets nothing from one."""
-    how, repo = environment.session.record.fork, environment.session.repo
+    how = environment.session.record.fork
     if not (how == "asked" or (how and environment.spec.fork)):
         return None
     from spwn_env.features.fork import Fork
     from spwn_env.workspaces.git import submodules
     from spwn_env.workspaces.sync import scope
 
-    fork = Fork(environment.provider, scope.ignore_rules(repo, repo.git_config()))
+    fork = Fork(environment.provider, scope.rules_file(environment.session, environment.spec))
     return fork if fork.copy(submodules.check_out_like) else None
 
 

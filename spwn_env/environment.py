@@ -79,7 +79,7 @@ class Environment:
             self.setup_cache = (SyncedSetupCache if is_synced else BoundSetupCache)(provider)
             yield self.setup_cache
         if record.state.sync.left_bind:
-            from spwn_env.features.leaving_bind import LeavingBind
+            from spwn_env.workspaces.leaving_bind import LeavingBind
 
             yield LeavingBind(provider)
         if sys.platform == "darwin" and self.support.has_container and not is_synced:

@@ -4,11 +4,12 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from operator import attrgetter
+from pathlib import Path
 from shlex import quote
 from subprocess import TimeoutExpired
 
 from spwn_env.errors import FAILURES, CopyFailed, SpwnEnvError, Unreachable, explain
-from spwn_env.features import setup_git, tool_files
+from spwn_env.features import setup_git
 from spwn_env.model import setup_files
 from spwn_env.model.copies import IgnoredFiles
 from spwn_env.model.plan import Plan
@@ -24,8 +25,8 @@ _OF_A_CONTAINER = ("user", "cache", "tools", "packages", "sudo")
 
 
 class Fork:
-    def __init__(self, provider: Provider, ignore_rules: bytes) -> None:
-        """`ignore_rules` are the user's own, which a synced copy has in no file."""
+    def __init__(self, provider: Provider, ignore_rules: Path) -> None:
+        """`ignore_rules` has those that are in no .gitignore."""
         self._provider, self._session, self._spec = provider, provider.session, provider.spec
         self._ignore_rules = ignore_rules
         self._ignored: IgnoredFiles | None = None
@@ -52,9 +53,7 @@ class Fork:
             session.state.snapshot.former_worktrees = list(former)[:_MOST_FORMER_PATHS]
             session.state.snapshot.rows_key = parent.state.snapshot.rows_key
             modules = self._submodules = copy_submodules(parent.repo, session.repo)
-            of_tools = "\n".join([*tool_files.ignore_rules(session.repo, self._spec), ""])
-            files.write_atomically(session.fork_rules, os.fsencode(of_tools) + self._ignore_rules)
-            self._ignored = IgnoredFiles(parent.repo, session.repo, session.fork_rules, modules)
+            self._ignored = IgnoredFiles(parent.repo, session.repo, self._ignore_rules, modules)
             snapshots.fork(parent, self._ignored, with_container=is_alike)
             session.record.done += self._steps_done() if is_alike else ()
         return True

@@ -62,7 +62,7 @@ class Session:
     worktree_link = _File("session/worktree")
     supervisor_dir = _File("keeper")
     connection_lock = _File("link")
-    fork_rules = _File("fork-rules")  # by which a fork chose its parent's ignored files
+    ignore_rules = _File("ignore-rules")
     sync_dir = _File("sync")
     history_file = _File("history.json")
     pushed_dir = _File("pushed")  # an empty file for each branch that it has pushed

@@ -12,9 +12,12 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
+from spwn_env.features import tool_files
 from spwn_env.model import git_state
 from spwn_env.model.protected import is_in_worktree
 from spwn_env.model.repo import Repo
+from spwn_env.model.session import Session
+from spwn_env.model.spec import Spec
 from spwn_env.util import files, globs
 from spwn_env.util.git import GITLINK, SYMLINK, Change, Content, Git, GitFailed, split
 from spwn_env.workspaces.git import hidden, submodules
@@ -28,6 +31,15 @@ def ignore_rules(repo: Repo, config: Mapping[str, str]) -> bytes:
     # Claude's subagents work in /.claude/worktrees/. Their branches travel.
     ours = f"{DRAFT_PREFIX}*\n/.claude/worktrees/\n"
     return os.fsencode("\n".join([*hidden.users_rules(repo, config), ours]))
+
+
+def rules_file(session: Session, spec: Spec) -> Path:
+    """Write the ignore rules by which a fork or a new copy gets ignored files: tools' and the
+    user's, which are in no .gitignore."""
+    repo = session.repo
+    of_tools = os.fsencode("\n".join([*tool_files.ignore_rules(repo, spec), ""]))
+    files.write_atomically(session.ignore_rules, of_tools + ignore_rules(repo, repo.git_config()))
+    return session.ignore_rules
 
 
 def write_rules(repo: Repo, store: Git, config: Mapping[str, str]) -> bytes:

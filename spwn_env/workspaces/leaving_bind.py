@@ -14,6 +14,7 @@ from spwn_env.model.session import Session
 from spwn_env.transports.shell import Shell
 from spwn_env.util import output
 from spwn_env.util.git import Git
+from spwn_env.workspaces.sync import scope
 
 _MISSING = """while IFS= read -r name; do [ -e "$name" ] || printf '%s\\n' "$name"; done"""
 _STORE = """git index-pack --stdin >/dev/null
@@ -39,7 +40,7 @@ class LeavingBind(Feature):
         """Send only what the copy lacks. The rest is a mount or a cached setup's output, which
         hid the host's files under `bind` too. The host keeps its own."""
         repo = self.session.repo
-        ignored = IgnoredFiles(repo, repo, b"", {}).on_host()
+        ignored = IgnoredFiles(repo, repo, scope.rules_file(self.session, self.spec), {}).on_host()
         listed = os.fsencode("".join(f"{name}\n" for name in ignored))
         missing = set(os.fsdecode(shell.run(enter + _MISSING, listed)).split("\n"))
         if not (names := [name for name in ignored if name in missing or "\n" in name]):
