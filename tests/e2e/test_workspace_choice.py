@@ -41,11 +41,12 @@ def test_a_bound_session_stays_so_until_a_rebuild_moves_it_whole(user, spwn, ima
         echo aside >other; git stash push -qum Second
         echo 3 >a; git add a; echo 4 >a; echo new >new; echo key >'a "b".local'
         mkdir -p deps/bin; cp /bin/true deps/tool; ln -s ../tool deps/bin/tool
+        mkdir node_modules; echo package >node_modules/in-no-gitignore
         """
     )
     show = """set -e; git log --format=%s; git branch -l side; git status --short; git diff
-        git diff --cached; git stash list; git stash show -p 1; cat new *.local
-        deps/bin/tool; cat ~/.claude/.credentials.json"""
+        git diff --cached; git stash list; git stash show -p 1
+        cat new *.local node_modules/*; deps/bin/tool; cat ~/.claude/.credentials.json"""
 
     def converse(flag):
         prompt = model_api.plan().prompt
