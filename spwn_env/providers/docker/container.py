@@ -314,6 +314,11 @@ def commit(
         raise EngineError(f"the container {name} was removed while we worked on it")
 
 
+def port_bindings(found: Any) -> dict[str, list[Any]]:
+    """Return a container's published ports. Podman also lists, as null, those only exposed."""
+    return {port: to for port, to in (found["HostConfig"]["PortBindings"] or {}).items() if to}
+
+
 def variables(inspected: Any) -> dict[str, str]:
     """Return the variables of a container or an image."""
     entries = (inspected["Config"].get("Env") if inspected else None) or ()

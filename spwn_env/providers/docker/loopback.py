@@ -112,7 +112,7 @@ class Loopback:
         if not (found := running.find()):
             raise EngineError(f"No such container: {running.name}")
         # A connection to a published port may come from one of the closed addresses.
-        published = found["HostConfig"]["PortBindings"] or ()
+        published = container.port_bindings(found)
         replies = [f"from:{port.partition('/')[0]}" for port in published]
         self._run(
             [*self._command(granted), *replies],

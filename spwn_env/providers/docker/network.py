@@ -288,8 +288,8 @@ def _run_relay(target: Container, program: str, routes: list[str]) -> bytes:
 def _published_by(holder: Container) -> set[int]:
     """Return the ports of the engine's machine that a running container holds."""
     found = holder.find()
-    bindings = found and found["State"]["Running"] and found["HostConfig"]["PortBindings"]
-    return {int(each["HostPort"] or 0) for some in (bindings or {}).values() for each in some}
+    bindings = container.port_bindings(found) if found and found["State"]["Running"] else {}
+    return {int(each["HostPort"] or 0) for some in bindings.values() for each in some}
 
 
 def _forwards(main: Container) -> str:
