@@ -16,7 +16,6 @@ from spwn_env.model.system import Vm
 from spwn_env.providers.docker import endpoint, images, loopback, snapshots, vm
 from spwn_env.providers.docker.container import CACHE_LABEL
 from spwn_env.providers.docker.engine import Engine
-from spwn_env.providers.docker.provider import host_paths
 from spwn_env.transports import ssh
 from spwn_env.transports.shell import Shell
 from spwn_env.util import output
@@ -62,7 +61,7 @@ def advise(spec: Spec) -> Iterator[Finding]:
     if spec.ssh:
         return
     product, repo, reasons = _vm_of(Engine.current()), _current_repo(), []
-    if repo and repo.main in host_paths(spec, repo):
+    if repo and repo.main in vm.host_paths(spec, repo):
         if _ignores_case(repo):
             reasons.append(
                 "This disk ignores case, so inside too `Readme` opens README, and a wrong import "
@@ -124,7 +123,7 @@ def _helpers(engine: Engine) -> Iterator[Finding]:
 
 
 def _shared_folders(product: Vm, engine: Engine, spec: Spec) -> Iterator[Finding]:
-    paths = [path for path in host_paths(spec, _current_repo()) if os.path.exists(path)]
+    paths = [path for path in vm.host_paths(spec, _current_repo()) if os.path.exists(path)]
     # Looking takes an image with a shell. Before the first session there may be none.
     ours = (image["Id"] for image in engine.labelled("images", f"{CACHE_LABEL}=user"))
     chosen = engine.inspect("images", spec.image) if spec.image else None

@@ -15,8 +15,7 @@ from msgspec.structs import replace
 from spwn_env.errors import Finding, Lost, SpwnEnvError, Unreachable, UsageError
 from spwn_env.model.plan import CHANNEL_PROCESS, KEPT_VARIABLE, Plan
 from spwn_env.model.record import Endpoint, Image, Paths
-from spwn_env.model.repo import Repo
-from spwn_env.model.session import Session, sessions_dir
+from spwn_env.model.session import Session
 from spwn_env.model.spec import Mount, Spec
 from spwn_env.model.system import REMOTE, Machine, System
 from spwn_env.providers import base, mounts, support
@@ -473,7 +472,7 @@ class DockerProvider(Provider):
 
     def _require_shared(self) -> None:
         if shared := self.shared_folders:
-            shared.require(host_paths(self.spec, self.session.repo))
+            shared.require(vm.host_paths(self.spec, self.session.repo))
 
 
 _Ability = base.Ability[DockerProvider]
@@ -664,16 +663,6 @@ class _SecretCopy(_Ability):
     def renew(self, merge: Callable[[str], str]) -> None:
         """Only read the copy: it is in the container's config, which cannot change."""
         merge(container.variables(self._provider.container.find()).get(KEPT_VARIABLE, ""))
-
-
-def host_paths(spec: Spec, repo: Repo | None) -> list[str]:
-    """List the host's paths that a session mounts, and that a VM must therefore share."""
-    paths = [mount.source for mount in spec.mounts if mount.kind == "bind"]
-    paths += spec.services.host_files() if spec.services else []
-    if support.of(spec).workspace == "bind":
-        ours = next(path for path in (sessions_dir(), *sessions_dir().parents) if path.exists())
-        paths += [*([repo.main] if repo else []), str(ours)]
-    return [path for path in paths if not mounts.is_of_vm(path)]
 
 
 def _services_need_copy(session: Session, plan: Plan) -> bool:

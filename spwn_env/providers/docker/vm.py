@@ -14,12 +14,15 @@ from pathlib import Path
 import msgspec
 
 from spwn_env.errors import UsageError
-from spwn_env.model.session import Session
-from spwn_env.model.spec import Mount
+from spwn_env.model.repo import Repo
+from spwn_env.model.session import Session, sessions_dir
+from spwn_env.model.spec import Mount, Spec
 from spwn_env.model.system import Vm
+from spwn_env.providers import support
 from spwn_env.providers.docker import container
 from spwn_env.providers.docker.container_spec import ContainerSpec
 from spwn_env.providers.docker.engine import Engine, EngineError
+from spwn_env.providers.mounts import is_of_vm
 from spwn_env.util import files, output
 
 DESKTOP = Vm(
@@ -81,6 +84,16 @@ def behind(host: str) -> Vm | None:
         return None
     paths = f"{host} {os.path.realpath(host.removeprefix('unix://'))}"
     return next((vm for sign, vm in _PRODUCTS.items() if re.search(sign, paths)), _UNKNOWN)
+
+
+def host_paths(spec: Spec, repo: Repo | None) -> list[str]:
+    """List the host's paths that a session mounts, and that a VM must therefore share."""
+    paths = [mount.source for mount in spec.mounts if mount.kind == "bind"]
+    paths += spec.services.host_files() if spec.services else []
+    if support.of(spec).workspace == "bind":
+        ours = next(path for path in (sessions_dir(), *sessions_dir().parents) if path.exists())
+        paths += [*([repo.main] if repo else []), str(ours)]
+    return [path for path in paths if not is_of_vm(path)]
 
 
 def not_shared(vm: Vm, path: str) -> UsageError:
