@@ -100,10 +100,10 @@ def test_a_turn_on_a_branch_that_must_not_move_is_kept_and_named(ends, branch):
     assert git(ends.main, "rev-parse", branch) == git(ends.remote, "rev-parse", branch) == before
 
 
-def start_anew(ends):
+def start_anew(ends, lost=("far", "state")):
     """As `down` and `up` do."""
     ends.close()
-    for folder in ("far", "state"):
+    for folder in lost:
         shutil.rmtree(ends.root / folder)
     ends.shell = None
     ends.in_step()
@@ -121,6 +121,20 @@ def test_a_new_session_is_on_the_guarded_branch_of_the_last_until_the_user_leave
     git(ends.host, "switch", "--detach", "session")
     start_anew(ends)
     assert git(ends.remote, "branch", "--show-current") == ""
+
+
+@pytest.mark.parametrize("unsynced", ["", "host", "remote"])
+def test_a_session_stays_on_a_guarded_branch_when_our_state_is_lost(ends, unsynced):
+    before = git(ends.main, "rev-parse", "main")
+    inside(ends, "git switch main; git commit --allow-empty -m Mine")
+    last = commit(getattr(ends, unsynced)) if unsynced else git(ends.remote, "rev-parse", "HEAD")
+    start_anew(ends, lost=["state"])
+    assert git(ends.remote, "branch", "--show-current") == "main"
+    assert git(ends.remote, "rev-parse", "HEAD") == last
+    made = commit(ends.remote)
+    ends.in_step()
+    inside(ends, "git switch session")
+    assert is_reachable(ends, made) and git(ends.main, "rev-parse", "main") == before
 
 
 def test_a_new_session_does_not_undo_what_its_branch_gained_meanwhile(ends):

@@ -60,7 +60,7 @@ class Carry:
         self._notices: list[str] = []  # which wait until what they name is kept
         self._reported, self._detached = dict(known.reported), known.detached
         self._objected: dict[str, list[str]] = {}  # a ref -> the protected paths that it changes
-        self._resumed: StandIn | None = None  # the branch on which a new session starts
+        self._resumed: StandIn | None = None  # the branch to go on with, if nothing is known
         self._precedes = cache(git.precedes)
         self._is_main_checkout = not (git.git_dir / "commondir").exists()
 
@@ -233,10 +233,13 @@ class Carry:
 
     def _take_head(self) -> None:
         host, session, known = self._host, self._session, self._known
-        if not (known.host.head or session.tip) and (found := StandIn.find(self._git, host)):
-            self._resumed, self.session.head = found, found.branch
-            self.session.refs[found.branch] = host.tip
-        elif not session.head or host.head != known.host.head:
+        found = None if known.host.head else StandIn.find(self._git, host)
+        if found and (not session.tip or session.head == found.branch):
+            self._resumed = found
+        if self._resumed and not session.tip:
+            self.session.head = self._resumed.branch
+            self.session.refs[self._resumed.branch] = host.tip
+        elif not session.head or (host.head != known.host.head and not self._resumed):
             self.session.head = host.head
         elif session.head in self._waiting:
             self._waiting.add(DETACHED)
