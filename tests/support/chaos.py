@@ -390,7 +390,10 @@ class Chaos:
         """List the ids of the sessions, and the repo, that a move must have to itself."""
         if move in _HIT_ALL:
             return [each.id for each in self.subjects]
-        if move == "lose_nested_worktree":  # git fails if it reads a half-written worktree
+        # The main checkout's transcript folder holds the memory, which its repo's sessions mount.
+        loses_memory = move == "lose_transcript_folder" and subject.worktree == subject.main
+        # git fails if it reads a half-written worktree.
+        if move == "lose_nested_worktree" or loses_memory:
             return [each.id for each in self.subjects if each.main == subject.main]
         return [subject.id, subject.main] if move in _USE_COMMITS else [subject.id]
 
